@@ -1,0 +1,27 @@
+# Each target builds what it needs in .venv. Pass options with ARGS="...".
+BIN := .venv/bin
+
+.PHONY: run test lint bench
+
+run: .venv/.base
+	$(BIN)/adasto escape $(ARGS)
+
+test: .venv/.dev
+	$(BIN)/python -m pytest -n auto --maxprocesses 4 $(ARGS)
+
+lint: .venv/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/pyright --pythonpath $(BIN)/python
+	$(BIN)/lint-imports
+
+bench: .venv/.bench
+	$(BIN)/python -m experiments.benchmarks $(ARGS)
+
+.venv/.base: pyproject.toml
+	sh scripts/make_environment.sh
+	touch $@
+
+.venv/.dev .venv/.bench: .venv/.%: .venv/.base
+	$(BIN)/python -m pip install --quiet -e '.[$*]'
+	touch $@

@@ -1,0 +1,5 @@
+"""`python -m adasto`."""
+
+from adasto.cli.main import main
+
+main()

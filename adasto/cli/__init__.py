@@ -1,0 +1,1 @@
+"""The `adasto` command: parsing and printing, one command a file."""

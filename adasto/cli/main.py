@@ -1,0 +1,39 @@
+"""The entry point. Commands import JAX only when they run, so that `--help` is quick."""
+
+import os
+import sys
+
+import typer
+
+from adasto.cli.escape import escape
+
+app = typer.Typer(
+    help="Monte Carlo studies of optax optimizers, answered with intervals.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+for command in (escape,):
+    app.command()(command)
+
+
+@app.callback()
+def _commands() -> None:
+    """Set ADASTO_TRACEBACK=1 to see where an error came from."""
+
+
+def main() -> None:
+    try:
+        sys.exit(app(prog_name="adasto", standalone_mode=False))
+    except Exception as error:
+        if os.environ.get("ADASTO_TRACEBACK"):
+            raise
+        if type(error).__name__ == "NoArgsIsHelpError":
+            print(error)
+            sys.exit(0)
+        text = error.format_message() if hasattr(error, "format_message") else str(error)  # pyright: ignore
+        known = isinstance(error, ValueError | TypeError | OSError | MemoryError | ImportError)
+        kind = "" if known or hasattr(error, "format_message") else f"{type(error).__name__}: "
+        print(f"adasto: {kind}{' '.join(text.split())}", file=sys.stderr)
+        sys.exit(getattr(error, "exit_code", 1))

@@ -1,0 +1,65 @@
+"""Operations replaced by equal ones that XLA compiles better on the target."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from adasto.random.threefry import Words, threefry
+
+
+def rewrite(equation: Any, on_cpu: bool) -> Callable[..., list[Any]] | None:
+    """A single-run function to evaluate in place of the equation, or None to keep it."""
+    name, params = equation.primitive.name, equation.params
+    types = [atom.aval for atom in equation.invars]
+    if name == "optimization_barrier":
+        if not on_cpu:  # there a barrier costs a launch, and one kernel can have many outputs
+            return lambda *inputs: list(inputs)
+        pair = len(types) == 2 and types[0].shape == types[1].shape
+        if pair and all(t.dtype in (jnp.float32, jnp.uint32) for t in types):
+            return _in_one_loop
+    if (
+        on_cpu
+        and name in ("random_bits", "random_split", "random_fold_in")
+        and _is_default(types[0])
+    ):
+        # `jax.random`'s own Threefry is a rolled loop on the CPU. These give the same bits.
+        if name == "random_fold_in":
+            return lambda key, data: _as_key(_encrypt(key, data))
+        if math.prod(params["shape"]) >= 2**32:
+            return None
+        if name == "random_split":
+            return lambda key: _as_key(_encrypt_positions(key, params["shape"]))
+        if params["bit_width"] == 32:
+            return lambda key: [jnp.bitwise_xor(*_encrypt_positions(key, params["shape"]))]
+    return None
+
+
+def _in_one_loop(*pair: jax.Array) -> list[jax.Array]:
+    """A fused CPU loop has one output, so two values with shared work leave as one complex."""
+    packed = lax.complex(*(lax.bitcast_convert_type(x, jnp.float32) for x in pair))
+    packed = lax.optimization_barrier(packed)
+    parts = (lax.real(packed), lax.imag(packed))
+    return [lax.bitcast_convert_type(part, x.dtype) for part, x in zip(parts, pair, strict=True)]
+
+
+def _is_default(key_type: Any) -> bool:
+    return str(key_type.dtype) == "key<fry>" and jax.threefry_partitionable.value
+
+
+def _encrypt(key: jax.Array, counter: jax.Array, extra_axes: int = 0) -> Words:
+    data = jax.random.key_data(key)
+    parts = [data[..., k].reshape(key.shape + (1,) * extra_axes) for k in range(2)]
+    return threefry((parts[0], parts[1]), (jnp.zeros_like(counter), counter))
+
+
+def _encrypt_positions(key: jax.Array, shape: tuple[int, ...]) -> Words:
+    positions = lax.iota(jnp.uint32, math.prod(shape)).reshape((1,) * key.ndim + tuple(shape))
+    return _encrypt(key, positions, len(shape))
+
+
+def _as_key(words: Words) -> list[jax.Array]:
+    return [jax.random.wrap_key_data(jnp.stack(words, axis=-1), impl="threefry2x32")]

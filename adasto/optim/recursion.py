@@ -1,0 +1,83 @@
+"""The one recursion under every optimizer of this package."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax import lax
+
+from adasto.arguments import value_at
+
+
+class AdaptiveState(NamedTuple):
+    """State of the adaptive optimizers."""
+
+    count: jax.Array  # pyright: ignore[reportIncompatibleMethodOverride]
+    w: Any
+    """The running mean of squared gradients, in float32 or wider."""
+    lost: Any
+    """What rounding dropped from `w`, whose late increments are below its last bit."""
+
+
+class Rates(NamedTuple):
+    """The scalars of one update: w' = w + gain·|g|² − decay·w and u = step·g / sqrt(w + eps)."""
+
+    step: Any
+    gain: Any
+    decay: Any
+    eps: Any
+
+
+def init_state(params: Any, w0: Any) -> AdaptiveState:
+    def start(leaf: Any) -> jax.Array:
+        dtype = jnp.finfo(jnp.promote_types(jnp.result_type(leaf), jnp.float32)).dtype
+        return jnp.full_like(jnp.real(leaf), value_at(w0, 0), dtype)
+
+    w = jax.tree.map(start, params)
+    lost = jax.tree.map(
+        lambda x: jnp.zeros_like(x, "bfloat16" if x.itemsize == 4 else "float32"), w
+    )
+    return AdaptiveState(jnp.zeros((), jnp.int32), w, lost)
+
+
+def advance(
+    grads: Any, state: AdaptiveState, rates: Rates, *, lagged: bool = True, clip: bool = False
+) -> tuple[Any, AdaptiveState]:
+    """One update. `clip` bounds |g| / sqrt(w + eps) by 1 / sqrt(gain), as no lag would."""
+
+    def one(grad: Any, w: jax.Array, lost: jax.Array) -> tuple[Any, ...]:
+        if grad is None:
+            return None, w, lost
+        step, gain, decay, eps = (jnp.asarray(rate).astype(w.dtype) for rate in rates)
+        dtype = jnp.result_type(grad)
+        g = jnp.asarray(grad, jnp.promote_types(dtype, w.dtype))
+        fresh = gain * jnp.real(g * jnp.conj(g))
+        owed = fresh - decay * w + lost.astype(w.dtype)
+        new = w + owed
+        # After a fall by many orders of magnitude, what was lost can exceed what is left.
+        square = jnp.maximum(w if lagged else new, 0) + eps
+        if clip:
+            square = jnp.maximum(square, fresh)
+        if clip or not lagged:  # a zero here means that the gradient is zero too
+            square = jnp.maximum(square, jnp.finfo(w.dtype).tiny)
+        update = step * g * lax.rsqrt(square)
+        kept = dtype if jnp.issubdtype(dtype, jnp.inexact) else w.dtype
+        return update.astype(kept), new, (owed - (new - w)).astype(lost.dtype)
+
+    leaves, structure = jax.tree.flatten(grads, is_leaf=lambda leaf: leaf is None)
+    rows = list(map(one, leaves, *map(structure.flatten_up_to, (state.w, state.lost))))
+    updates, w, lost = (structure.unflatten(row[k] for row in rows) for k in range(3))
+    return updates, AdaptiveState(optax.safe_increment(state.count), w, lost)
+
+
+def transformation(
+    rates: Callable[[jax.Array], Rates], w0: Any, *, lagged: bool = True, clip: bool = False
+) -> optax.GradientTransformationExtraArgs:
+    """The optimizer whose rates are a function of `count`."""
+
+    def update(updates: Any, state: Any, params: Any = None, **extra_args: Any) -> Any:
+        return advance(updates, state, rates(state.count), lagged=lagged, clip=clip)
+
+    return optax.GradientTransformationExtraArgs(lambda params: init_state(params, w0), update)

@@ -1,0 +1,75 @@
+"""Curves with their intervals."""
+
+from typing import Any
+
+import numpy as np
+from matplotlib.axes import Axes
+
+from adasto import stats
+from adasto.plot.canvas import axes, literal
+from adasto.results.labels import cell_label
+from adasto.results.result import Result
+
+_MOST_CURVES = 24
+
+
+def curves(
+    source: Result | stats.Estimate,
+    metric: str = "loss",
+    *,
+    x: str | None = None,
+    label: str | None = None,
+    ax: Axes | None = None,
+    **style: Any,
+) -> Axes:
+    """An estimate, or a result's mean `metric`, along the axis `x`: one curve and band per cell.
+
+    `x` defaults to the last axis. Scales turn logarithmic when the values span a wide range, and
+    the legend counts runs that failed. `style` goes to `ax.plot`.
+    """
+    estimate = stats.mean(source, metric) if isinstance(source, Result) else source
+    x = x or next(reversed(estimate.coords), "")
+    if x not in estimate.coords:
+        raise ValueError(f"A curve needs an axis, and this estimate has {list(estimate.coords)}.")
+    others = {name: values for name, values in estimate.coords.items() if name != x}
+    cells = list(np.ndindex(*map(len, others.values())))
+    if len(cells) > _MOST_CURVES:
+        raise ValueError(
+            f"{len(cells)} curves cannot be read. Choose some cells, or draw a heatmap."
+        )
+    ax, along = axes(ax), estimate.coords[x]
+    places = [literal(name) for name in along] if along.dtype.kind == "U" else along
+    for index in cells:
+        one = estimate.sel(**{name: others[name][k] for name, k in zip(others, index, strict=True)})
+        failed = {"diverged": one.diverged.max(), "unresolved": one.unresolved.max()}
+        parts = [label, cell_label(others, index), *(f"{n:,} {k}" for k, n in failed.items() if n)]
+        (line,) = ax.plot(places, one.value, label=literal(", ".join(filter(None, parts))), **style)
+        ax.fill_between(places, one.low, one.high, color=line.get_color(), alpha=0.2, lw=0)
+    if along.dtype.kind != "U" and _is_wide(along):
+        ax.set_xscale("log")
+    if _is_wide(np.concatenate([np.asarray(line.get_ydata(), float) for line in ax.lines])):
+        ax.set_yscale("log")
+    ax.set(xlabel=literal(x), ylabel=literal(estimate.name))
+    if ax.get_legend_handles_labels()[0]:
+        ax.legend(fontsize="small")
+    return ax
+
+
+def survival(
+    source: Any, *, label: str | None = None, ax: Axes | None = None, **style: Any
+) -> Axes:
+    """The probability that `stop` has not fired, from a result or from `tail_probability`."""
+    curve = (
+        stats.survival(source) if isinstance(source, Result) else getattr(source, "curve", source)
+    )
+    ax = curves(curve, x="step", label=label, ax=ax, **style)
+    if np.any((curve.value > 0) & (curve.value < 0.02)):
+        ax.set_yscale("log")
+        earlier = [np.asarray(line.get_ydata(), float) for line in ax.lines]
+        ax.set_ylim(min(y[y > 0].min(initial=1) for y in earlier) / 5, 1.5)
+    return ax
+
+
+def _is_wide(values: np.ndarray) -> bool:
+    values = values[np.isfinite(values)]
+    return bool(values.size and values.min() > 0 and values.max() > 30 * values.min())

@@ -1,0 +1,1 @@
+"""Objectives, their gradient noise and their mini-batches."""

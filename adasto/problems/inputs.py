@@ -1,0 +1,111 @@
+"""From parameters and data as users type them to trees of arrays."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from adasto.arguments import is_traced
+
+
+def as_arrays(name: str, tree: Any) -> Any:
+    """Read-only NumPy copies of the leaves. A nested list of numbers is one leaf."""
+
+    def convert(path: Any, leaf: Any) -> Any:
+        return _as_array(f"{name}{jax.tree_util.keystr(path)}", leaf)
+
+    arrays = jax.tree_util.tree_map_with_path(convert, tree, is_leaf=_is_list_of_numbers)
+    if not jax.tree.leaves(arrays):
+        raise ValueError(f"{name} holds no numbers.")
+    return arrays
+
+
+def as_params(tree: Any) -> Any:
+    """Floating-point JAX arrays, in the precision that the caller's JAX configuration allows."""
+
+    def convert(leaf: Any) -> jax.Array:
+        if jnp.issubdtype(leaf.dtype, jnp.complexfloating):
+            raise TypeError("init is complex. Give its real and imaginary parts as two leaves.")
+        floating = jnp.issubdtype(leaf.dtype, jnp.floating)
+        dtype = jax.dtypes.canonicalize_dtype(leaf.dtype if floating else float)
+        return jnp.asarray(_cast("init", leaf, dtype), dtype)
+
+    return jax.tree.map(convert, tree)
+
+
+def working_dtype(params: Any) -> np.dtype:
+    """The precision of noise and data: that of the widest parameter, and at least float32."""
+    wide = any(leaf.dtype == np.float64 for leaf in jax.tree.leaves(params))
+    return np.dtype(np.float64 if wide else np.float32)
+
+
+def in_precision(data: Any, dtype: np.dtype) -> Any:
+    """Data with its floats in `dtype` and its integers as wide as JAX allows."""
+
+    def convert(path: Any, leaf: Any) -> Any:
+        floating = jnp.issubdtype(leaf.dtype, jnp.floating)
+        target = dtype if floating else jax.dtypes.canonicalize_dtype(leaf.dtype)
+        return _cast(f"data{jax.tree_util.keystr(path)}", leaf, target)
+
+    return jax.tree_util.tree_map_with_path(convert, data)
+
+
+def count_rows(data: Any) -> int:
+    """The number of examples, which every leaf must agree on."""
+    lengths = {
+        f"data{jax.tree_util.keystr(path)}": leaf.shape[0] if leaf.ndim else None
+        for path, leaf in jax.tree.leaves_with_path(data)
+    }
+    rows = next(iter(lengths.values()))
+    if rows is None or len(set(lengths.values())) > 1:
+        found = ", ".join(
+            f"{name} is a scalar" if length is None else f"{name} has {length}"
+            for name, length in lengths.items()
+        )
+        raise ValueError(f"Every leaf of data needs the same length, one row per example: {found}.")
+    if rows == 0:
+        raise ValueError("data is empty: it has no rows.")
+    return rows
+
+
+def _is_list_of_numbers(node: Any) -> bool:
+    def plain(item: Any) -> bool:
+        if type(item) in (list, tuple):
+            return all(map(plain, item))
+        scalar = isinstance(item, int | float | complex | np.generic)
+        # A float of a sweep arrives traced, and stands where a plain number would.
+        return scalar or (is_traced(item) and item.ndim == 0 and item.weak_type)
+
+    return type(node) is list and bool(node) and plain(node)
+
+
+def _as_array(name: str, leaf: Any) -> Any:
+    if any(map(is_traced, jax.tree.leaves(leaf))):
+        return jnp.asarray(leaf)
+    try:
+        array = np.array(leaf)
+        if array.dtype == object:  # pandas gives this for mixed or nullable columns
+            array = array.astype(float)
+    except (TypeError, ValueError) as error:
+        raise TypeError(
+            f"{name} ({type(leaf).__name__}) is not a rectangular array of numbers: {error}"
+        ) from None
+    if not (jnp.issubdtype(array.dtype, jnp.number) or array.dtype == bool):
+        raise TypeError(f"{name} must hold numbers, not {array.dtype} values.")
+    bad = np.argwhere(~np.isfinite(array))
+    if len(bad):
+        place = f", first at index {bad[0].tolist()}" if array.ndim else ""
+        raise ValueError(f"{name} holds NaN or infinite values{place}.")
+    array.flags.writeable = False
+    return array
+
+
+def _cast(name: str, leaf: Any, dtype: np.dtype) -> Any:
+    if leaf.dtype == dtype or is_traced(leaf):
+        return leaf if leaf.dtype == dtype else leaf.astype(dtype)
+    with np.errstate(over="ignore"):
+        cast = leaf.astype(dtype)
+    if not (np.array_equal(cast, leaf) if dtype.kind in "iu" else np.isfinite(cast).all()):
+        raise ValueError(f"{name} holds values too large for {dtype}. Rescale it, or enable x64.")
+    return cast

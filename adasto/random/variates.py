@@ -1,0 +1,122 @@
+"""From random bits to numbers.
+
+One call of the generator gives two words, which serve two consecutive steps. So each function
+here takes the number of a pair of steps, `count // 2`, and returns an array of shape (2, size).
+A float64 draw refines the float32 one with further bits, so the two precisions share their noise.
+"""
+
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from adasto.random.streams import Purpose, words
+from adasto.random.threefry import Words, threefry
+
+_FEISTEL_ROUNDS = 8
+
+
+def normal(key: jax.Array, pair: Any, size: int, dtype: Any) -> jax.Array:
+    """Standard normals by Box–Muller, with tails to 6.7 in float32 and 9.4 in float64."""
+    (a, b), (low_a, low_b) = _bits(key, pair, size, dtype)
+    radius = jnp.sqrt(-2 * jnp.log(_unit(a, low_a, dtype)))
+    cosine, sine = _on_circle(b, low_b, dtype)
+    return _by_step(*lax.optimization_barrier((radius * cosine, radius * sine)))
+
+
+def uniform(key: jax.Array, pair: Any, size: int, dtype: Any) -> jax.Array:
+    """Uniform numbers on (0, 1]."""
+    (a, b), (low_a, low_b) = _bits(key, pair, size, dtype)
+    return _by_step(_unit(a, low_a, dtype), _unit(b, low_b, dtype))
+
+
+def signs(key: jax.Array, pair: Any, size: int, dtype: Any) -> jax.Array:
+    """−1 or 1, with equal probability."""
+    bits, _ = _bits(key, pair, size, np.float32)
+    return jnp.where(_by_step(*bits) >> 31 == 0, 1, -1).astype(dtype)
+
+
+def polar(key: jax.Array, pair: Any, size: int, dtype: Any) -> tuple[jax.Array, jax.Array]:
+    """An exponential number and the cosine of a uniform angle, for Bailey's Student-t method."""
+    # The sine would be uncorrelated with the cosine but not independent of it, so it goes unused.
+    (a, b), (low_a, low_b) = _bits(key, pair, 2 * size, dtype)
+    exponential = -jnp.log(_unit(a, low_a, dtype))
+    return exponential.reshape(2, size), _on_circle(b, low_b, dtype)[0].reshape(2, size)
+
+
+def integers(key: jax.Array, pair: Any, index: jax.Array, bound: int) -> jax.Array:
+    """Uniform integers below `bound`, one per index and step."""
+    bits = _by_step(*lax.optimization_barrier(words(key, Purpose.EXAMPLES, pair, index)))
+    if bound > 2**16:
+        # The remainder favours small values by bound / 2³². One redraw squares that bias.
+        again = _by_step(*words(key, Purpose.REDRAW, pair, index))
+        bits = jnp.where(bits < np.uint32(2**32 % bound), again, bits)
+    return lax.rem(bits, np.uint32(bound)).astype(jnp.int32)
+
+
+def shuffled(key: jax.Array, epoch: Any, position: jax.Array, bound: int) -> jax.Array:
+    """Entries of an epoch's random permutation of `range(bound)`, which is never stored.
+
+    A Feistel network permutes a square that holds the range; a value outside it goes round again.
+    """
+    side = np.uint32(math.isqrt(bound - 1) + 1)
+    epoch_key = words(key, Purpose.SHUFFLE, epoch, 0)
+
+    def permute(value: jax.Array) -> jax.Array:
+        def mix(turn: jax.Array, halves: Words) -> Words:
+            left, right = halves
+            return right, (left + threefry(epoch_key, (right, turn))[0] % side) % side
+
+        halves = (value // side, value % side)
+        left, right = lax.fori_loop(np.uint32(0), np.uint32(_FEISTEL_ROUNDS), mix, halves)
+        return left * side + right
+
+    return lax.while_loop(
+        lambda value: jnp.any(value >= bound),
+        lambda value: jnp.where(value >= bound, permute(value), value),
+        permute(position.astype(jnp.uint32)),
+    ).astype(jnp.int32)
+
+
+def _bits(key: jax.Array, pair: Any, size: int, dtype: Any) -> tuple[Words, Words]:
+    """Two words per coordinate, and two more for float64."""
+
+    def draw(purpose: Purpose) -> Words:
+        # Without the barrier XLA runs the generator again for each use of its output.
+        return lax.optimization_barrier(words(key, purpose, pair, lax.iota(jnp.uint32, size)))
+
+    return draw(Purpose.NOISE), draw(Purpose.LOW_BITS) if dtype == np.float64 else (None, None)
+
+
+def _by_step(even: jax.Array, odd: jax.Array) -> jax.Array:
+    shape = (2, *even.shape)
+    first = lax.broadcasted_iota(jnp.int32, shape, 0) == 0
+    return lax.select(first, jnp.broadcast_to(even, shape), jnp.broadcast_to(odd, shape))
+
+
+def _fraction(low: jax.Array | None, dtype: Any) -> Any:
+    return 0.5 if low is None else (low.astype(dtype) + 0.5) * 2.0**-32
+
+
+def _unit(word: jax.Array, low: jax.Array | None, dtype: Any) -> jax.Array:
+    return (word.astype(dtype) + _fraction(low, dtype)) * 2.0**-32
+
+
+def _on_circle(word: jax.Array, low: jax.Array | None, dtype: Any) -> tuple[jax.Array, jax.Array]:
+    """A uniform point of the circle. Taylor series on half a turn vectorise; `sin` does not."""
+    signed = lax.bitcast_convert_type(word, jnp.int32).astype(dtype)
+    angle = (signed if low is None else signed + _fraction(low, dtype)) * (math.pi * 2.0**-32)
+    square = angle * angle
+    degree = 22 if dtype == np.float64 else 12
+
+    def series(first: int) -> Any:
+        *terms, total = ((-1) ** (k // 2) / math.factorial(k) for k in range(first, degree + 1, 2))
+        for term in reversed(terms):
+            total = total * square + term
+        return total
+
+    cosine = series(0)
+    return jnp.where(word & 1 == 0, cosine, -cosine), angle * series(1)

@@ -1,0 +1,1 @@
+"""What a study returns, and how it is stored."""

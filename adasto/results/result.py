@@ -1,0 +1,107 @@
+"""The outcome of a study."""
+
+import dataclasses
+import functools
+import os
+from typing import TYPE_CHECKING, Any
+
+import jax
+import numpy as np
+
+from adasto.results import layout, storage, summary
+from adasto.results.labels import locate
+from adasto.results.trees import PerCell
+
+if TYPE_CHECKING:
+    import xarray
+
+
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class Result:
+    """Every run of a study, as NumPy arrays with leading axes (*grid, run)."""
+
+    status: np.ndarray
+    """An `adasto.Status` per run."""
+    ended_at: np.ndarray
+    """The step at which a run stopped or diverged, else the last step."""
+    stuck: np.ndarray
+    """Whether some coordinate got updates but never changed through the second half of a run."""
+    metrics: dict[str, np.ndarray]
+    """Recorded values over (*grid, run, step). A run that ended keeps its last values."""
+    checkpoints: np.ndarray
+    """The steps at which the metrics were recorded."""
+    samples: np.ndarray
+    """Gradient samples that a run has drawn by each checkpoint, over (*grid, step)."""
+    run_indices: np.ndarray
+    grid: dict[str, np.ndarray]
+    steps: int
+    seed: int
+    has_stop: bool
+    versions: dict[str, str]
+    """Of the libraries that computed it."""
+    trees: dict[str, Any]
+
+    @property
+    def params(self) -> Any:
+        """The parameters at `ended_at`."""
+        return self._tree("params")
+
+    @property
+    def opt_state(self) -> Any:
+        """The optimizer's state at `ended_at`. Random keys in it appear as their uint32 data."""
+        return self._tree("opt_state")
+
+    @functools.cached_property
+    def data(self) -> "xarray.Dataset":
+        """The metrics, `status`, `ended_at` and `stuck`, labelled over (*grid, run, step)."""
+        return layout.to_dataset(self)
+
+    def cell(self, **coordinates: Any) -> "Result":
+        """One cell of the grid, or the smaller grid that is left if only some axes are named."""
+        index, rest = locate(self.grid, coordinates)
+
+        def select(tree: Any) -> Any:
+            if isinstance(tree, PerCell):
+                return tree.select(index)
+            return jax.tree.map(lambda leaf: leaf[index], tree)
+
+        fields = ("status", "ended_at", "stuck", "samples")
+        return dataclasses.replace(
+            self,
+            **{name: getattr(self, name)[index] for name in fields},
+            metrics={name: values[index] for name, values in self.metrics.items()},
+            grid=rest,
+            trees={name: select(tree) for name, tree in self.trees.items()},
+        )
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write a netCDF file, which replaces an older one only once it is whole."""
+        storage.write(path, layout.to_dataset(self), self.trees, (*self.grid, "run"))
+
+    def __repr__(self) -> str:
+        return summary.describe(self)
+
+    def _tree(self, name: str) -> Any:
+        if name not in self.trees:
+            raise ValueError(f"This result holds no {name}: it was run with keep_state=False.")
+        if isinstance(self.trees[name], PerCell):
+            raise ValueError(
+                f"{name} differs in shape between the cells. Choose one first: "
+                f"result.cell({', '.join(f'{axis}=...' for axis in self.grid)}).{name}"
+            )
+        return self.trees[name]
+
+
+def load(path: str | os.PathLike[str], like: Any = None) -> Result:
+    """Read a saved result. Loading runs no code from the file and never changes it.
+
+    Arrays, dicts, lists and tuples come back as they were, and other containers as dicts. To get
+    those back too, pass as `like` a tree with the structure of the parameters or of the
+    optimizer's state, a pair of the two, or a result.
+    """
+    if isinstance(like, Result):
+        templates = [t for tree in like.trees.values() for t in PerCell.members(tree)]
+    else:
+        templates = [] if like is None else [like, *(like if type(like) is tuple else ())]
+    dataset, trees = storage.read(path, templates)
+    return Result(**layout.from_dataset(dataset), trees=trees)

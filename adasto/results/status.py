@@ -1,0 +1,16 @@
+"""How a run ended."""
+
+import enum
+
+
+class Status(enum.IntEnum):
+    """How a run ended. Compare it with `result.status`, an array of these values."""
+
+    COMPLETED = 0
+    """It reached the last step."""
+    STOPPED = 1
+    """`stop` fired, first at step `ended_at`."""
+    DIVERGED = 2
+    """Its parameters, its squared gradient or, at a checkpoint, its loss was not finite."""
+    UNRESOLVED = 3
+    """`stop` never fired, but rounding held a coordinate in place. Try float64."""

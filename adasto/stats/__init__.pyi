@@ -1,0 +1,13 @@
+from .arrival import destinations as destinations
+from .arrival import reached as reached
+from .arrival import staying as staying
+from .binomial import probability as probability
+from .estimate import Estimate as Estimate
+from .location import mean as mean
+from .location import quantile as quantile
+from .paired import Comparison as Comparison
+from .paired import compare as compare
+from .rates import rate as rate
+from .stopping import escape_time as escape_time
+from .stopping import stopped as stopped
+from .stopping import survival as survival

@@ -1,0 +1,1 @@
+"""Numerical studies and benchmarks, written with adasto's public names only."""

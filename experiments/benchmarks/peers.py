@@ -1,0 +1,112 @@
+"""The same work in plain JAX, as an expert would write it.
+
+A peer does no compensated summation, looks for no divergence and keeps no record. `wide` gives
+it the compiler option for 512-bit vectors that adasto sets, which few users know of.
+"""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax.flatten_util import ravel_pytree
+
+
+@dataclasses.dataclass(frozen=True)
+class Task:
+    """One study, described so that plain JAX can run it."""
+
+    init: Any
+    draw: Callable[[jax.Array, tuple[int, ...]], Any]
+    """`(key, leading shape)` to one step's random numbers."""
+    gradient: Callable[[Any, Any, Any], Any]
+    """`(params, drawn, count)` to one run's noisy gradient."""
+    optimizer: Callable[..., Any]
+    runs: int
+    steps: int
+    stop: Callable[[Any], Any] | None = None
+    cells: Any = None
+    """Values of the optimizer's one argument, for a grid."""
+
+
+def additive(loss: Callable[..., Any], init: Any, law: Callable[..., Any]) -> dict[str, Any]:
+    flat, unravel = ravel_pytree(init)
+    return {
+        "init": init,
+        "draw": lambda key, leading: law(key, (*leading, flat.size), flat.dtype),
+        "gradient": lambda x, z, count: optax.tree.add(jax.grad(loss)(x), unravel(z)),
+    }
+
+
+def mini_batches(loss: Callable[..., Any], init: Any, data: Any, size: int) -> dict[str, Any]:
+    data = jax.tree.map(jnp.asarray, data)
+
+    def gradient(x: Any, rows: jax.Array, count: Any) -> Any:
+        return jax.grad(loss)(x, jax.tree.map(lambda a: a.at[rows].get(mode="clip"), data))
+
+    def draw(key: jax.Array, leading: tuple[int, ...]) -> jax.Array:
+        return jax.random.randint(key, (*leading, size), 0, len(data[0]))
+
+    return {"init": init, "draw": draw, "gradient": gradient}
+
+
+def vmap_of_scan(task: Task, wide: bool = False) -> Callable[[], Any]:
+    def one(optimizer: Any, key: jax.Array) -> Any:
+        def step(run: Any, each: Any) -> Any:
+            return _step(task, optimizer, run, task.draw(each[0], ()), each[1]), None
+
+        each = jax.random.split(key, task.steps), jnp.arange(task.steps)
+        return jax.lax.scan(step, _start(task, optimizer), each)[0][0]
+
+    def every(optimizer: Any, key: jax.Array) -> Any:
+        return jax.vmap(lambda key: one(optimizer, key))(jax.random.split(key, task.runs))
+
+    return _compiled(task, every, wide)
+
+
+def scan_of_batch(task: Task, wide: bool = False) -> Callable[[], Any]:
+    """One draw per step for all runs, and one step count for all of them."""
+
+    def every(optimizer: Any, key: jax.Array) -> Any:
+        start = _start(task, optimizer)
+        shared = jax.tree.map(lambda x: x.dtype == jnp.int32, start)
+        axes = jax.tree.map(lambda same: None if same else 0, shared)
+
+        def step(runs: Any, count: jax.Array) -> Any:
+            drawn = task.draw(jax.random.fold_in(key, count), (task.runs,))
+            return jax.vmap(lambda r, z: _step(task, optimizer, r, z, count), (axes, 0), axes)(
+                runs, drawn
+            ), None
+
+        runs = jax.vmap(lambda: start, out_axes=axes, axis_size=task.runs)()
+        return jax.lax.scan(step, runs, jnp.arange(task.steps))[0][0]
+
+    return _compiled(task, every, wide)
+
+
+def _start(task: Task, optimizer: Any) -> Any:
+    params = jax.tree.map(jnp.asarray, task.init)
+    return params, optimizer.init(params), None if task.stop is None else jnp.zeros((), bool)
+
+
+def _step(task: Task, optimizer: Any, run: Any, drawn: Any, count: Any) -> Any:
+    params, state, stopped = run
+    updates, state = optimizer.update(task.gradient(params, drawn, count), state, params)
+    moved = optax.apply_updates(params, updates)
+    if task.stop is None:
+        return moved, state, None
+    # Only the parameters freeze, so the step count stays one scalar.
+    return optax.tree.where(stopped, params, moved), state, stopped | task.stop(moved)
+
+
+def _compiled(task: Task, every: Callable[..., Any], wide: bool) -> Callable[[], Any]:
+    def study(key: jax.Array) -> Any:
+        if task.cells is None:
+            return every(task.optimizer(), key)
+        return jax.vmap(lambda value: every(task.optimizer(value), key))(jnp.asarray(task.cells))
+
+    options = {"xla_cpu_prefer_vector_width": 512} if wide else {}
+    jitted, key = jax.jit(study, compiler_options=options), jax.random.key(0)
+    return lambda: jax.block_until_ready(jitted(key))
