@@ -79,4 +79,6 @@ def test_escape_times_from_a_linear_maximum():
     )
     for step in (150, 200, 300, 400):
         assert 0.01 < expected[step - 1] < 0.999
-        assert_mean(result.ended_at <= step, expected[step - 1])
+        assert_mean(
+            (result.status == adasto.Status.STOPPED) & (result.ended_at <= step), expected[step - 1]
+        )

@@ -1,7 +1,7 @@
 """Kernels compiled ahead of time, so that worker threads only call them."""
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import Executor, Future
 from typing import Any
 
@@ -28,34 +28,43 @@ class Executable:
 
 
 class CompiledKernel:
-    """A kernel on a device. Tracing happens here, under the caller's JAX configuration."""
+    """A kernel on some devices. Tracing happens here, under the caller's JAX configuration."""
 
-    def __init__(self, kernel: Kernel, device: Any, background: Executor) -> None:
+    def __init__(self, kernel: Kernel, devices: tuple[Any, ...], background: Executor) -> None:
         self.plan, self.guarded = kernel.plan, kernel.guarded
+        mesh = jax.sharding.Mesh(list(devices), "run")
         self.start, self.advance = (
-            _compile(function, args, device, background) for function, args in signatures(kernel)
+            Executable(background.submit(function.lower(*args).compile), args[0])
+            for function, args in jitted(kernel, mesh, _options(devices[0].platform))
         )
-        self.step_work = kernel.program.advance.cost.work + kernel.program.draw.cost.work // 2
-        self.block_work = self.step_work * self.plan.cells * self.plan.layout.width
-        self.stride = _FIRST_CALL_WORK / self.block_work
-        """The effort to ask of one call, in steps. The driver adjusts it from the clock."""
+        program = kernel.program
+        self.step_work = program.advance.cost.work + program.draw.cost.work // 2
+        self.stride = _FIRST_CALL_WORK / (self.step_work * self.plan.cells * self.plan.layout.width)
+        """The effort to ask of one call, in steps of one tile. The driver sets it by the clock."""
 
 
-def signatures(kernel: Kernel) -> list[tuple[Callable[..., Any], tuple[Any, ...]]]:
-    """The kernel's two functions, each with the types of its arguments."""
+def jitted(
+    kernel: Kernel, mesh: Any, options: dict[str, Any]
+) -> Iterator[tuple[Any, tuple[Any, ...]]]:
+    """The kernel's `start` and `advance` with runs sharded over the mesh, and their arguments."""
     plan, program = kernel.plan, kernel.program
-    runs = (plan.cells, plan.layout.width)
-    cells = jax.tree.map(lambda x: jax.ShapeDtypeStruct(runs[:1], x.dtype), program.cell_type)
-    block = jax.tree.map(lambda x: jax.ShapeDtypeStruct(runs + x.shape, x.dtype), program.types)
-    return [
-        (kernel.start, (cells, np.zeros(2, np.uint32), np.zeros(runs[1], np.int32))),
-        (kernel.advance, (cells, block, route(plan, 0, 0, 0, np.zeros(0)))),
-    ]
+    shape = (plan.cells, plan.layout.width * plan.tiles)
+    cells = jax.tree.map(lambda x: jax.ShapeDtypeStruct(shape[:1], x.dtype), program.cell_type)
+    block = jax.tree.map(lambda x: jax.ShapeDtypeStruct(shape + x.shape, x.dtype), program.types)
+    seed, indices = np.zeros(2, np.uint32), np.zeros(shape[1], np.int32)
+    orders = route(plan, 0, 0, 0, np.zeros(0))
+    yield _sharded(kernel.start, (cells, seed, indices), (None, None, 0), mesh, options)
+    yield _sharded(kernel.advance, (cells, block, orders), (None, 1, None), mesh, options)
 
 
-def _compile(
-    function: Callable[..., Any], args: tuple[Any, ...], device: Any, background: Executor
-) -> Executable:
+def _sharded(
+    function: Callable[..., Any],
+    args: tuple[Any, ...],
+    run_axes: tuple[int | None, ...],
+    mesh: Any,
+    options: dict[str, Any],
+) -> tuple[Any, tuple[Any, ...]]:
+    """`function` takes one device's share. Its large constants become a first argument."""
     traced = trace(function, *args)
     consts = traced.jaxpr.consts
     # As arguments, data sets are not copied into the program, where XLA would try to fold them.
@@ -67,10 +76,28 @@ def _compile(
         flat = jax.core.eval_jaxpr(traced.jaxpr.jaxpr, filled, *jax.tree.leaves(args))
         return jax.tree.structure(traced.output).unflatten(flat)
 
-    sharding = jax.NamedSharding(jax.sharding.Mesh([device], "run"), jax.P())
-    constants = jax.device_put([consts[k] for k in large], sharding)
-    jitted = jax.jit(call, in_shardings=sharding, compiler_options=_options(device.platform))
-    return Executable(background.submit(jitted.lower(constants, *args).compile), constants)
+    def whole(arg: Any, axis: int | None) -> Any:
+        def widen(x: Any) -> jax.ShapeDtypeStruct:
+            shape = [size * (mesh.size if k == axis else 1) for k, size in enumerate(x.shape)]
+            return jax.ShapeDtypeStruct(shape, x.dtype)
+
+        return jax.tree.map(widen, arg)
+
+    specs = tuple(jax.P() if k is None else jax.P(*[None] * k, "run") for k in (None, *run_axes))
+    shardings = tuple(jax.NamedSharding(mesh, spec) for spec in specs)
+    spread = jax.shard_map(
+        call, mesh=mesh, in_specs=specs, out_specs=jax.P(None, "run"), check_vma=False
+    )
+    constants = jax.device_put([consts[k] for k in large], shardings[0])
+    return (
+        jax.jit(
+            spread if mesh.size > 1 else call,
+            in_shardings=shardings,
+            out_shardings=jax.NamedSharding(mesh, jax.P(None, "run")),
+            compiler_options=options,
+        ),
+        (constants, *map(whole, args, run_axes)),
+    )
 
 
 def _options(platform: str) -> dict[str, Any]:

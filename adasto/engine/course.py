@@ -54,9 +54,15 @@ class Course:
         """The part of a run's whole effort that lies between two steps."""
         return (self.effort_at(end) - self.effort_at(start)) / (self.effort[-1] - self.effort[0])
 
-    def after(self, step: int, effort: float) -> int:
-        """How far an effort goes, and at least one step."""
-        return max(step + 1, int(np.interp(self.effort_at(step) + effort, self.effort, self.knots)))
+    def leg(self, step: int, target: int, effort: float, most: int) -> tuple[slice, int]:
+        """The next checkpoints, `most` or fewer, and the step that an effort reaches from `step`."""
+        start = max(step, 0)
+        reach = int(np.interp(self.effort_at(start) + effort, self.effort, self.knots))
+        end = min(target, max(start + 1, reach))
+        first, last = np.searchsorted(self.checkpoints, [step, end], side="right")
+        if last - first > most:
+            return slice(first, first + most), int(self.checkpoints[first + most - 1])
+        return slice(first, last), end
 
 
 def _cumulative_samples(

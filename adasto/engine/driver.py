@@ -1,72 +1,41 @@
 """The host's loop: gather live runs into blocks, advance them on the device, and put them back."""
 
+import dataclasses
 import functools
+import math
 import time
-from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import Any
 
-import jax
 import numpy as np
 
+from adasto.engine.blocks import Block, cover
 from adasto.engine.compiled import CompiledKernel
 from adasto.engine.course import Course
 from adasto.engine.ensemble import UNBORN, Ensemble
-from adasto.engine.kernel import Kernel, route
-from adasto.engine.plan import cpu_plan, cpu_threads
+from adasto.engine.execution import Placement
+from adasto.engine.kernel import IDLE, Kernel, route
+from adasto.engine.plan import plan_for
 from adasto.engine.program import RUNNING, Program
 from adasto.engine.workers import Workers
-from adasto.results.status import Status
 
 _CALL_SECONDS = 0.25
 """How long one call should take, which bounds the wait after Ctrl-C."""
-_ROUND_WORK = 4e7
+_ROUND_WORK = 4e8
 """The least work per block between two packings, to pay for the trip to the host."""
+_ROUND_STEPS = 32
 
 
-class _Block(NamedTuple):
-    """A rectangle of the ensemble, of which the `active` runs are all at one step."""
-
-    cells: np.ndarray
-    runs: np.ndarray
-    active: np.ndarray
-
-    def take(self, array: np.ndarray, shape: tuple[int, int]) -> np.ndarray:
-        """A copy in a kernel's shape. Repeats of real runs fill it, and their results go unused."""
-        cells, runs = np.resize(self.cells, shape[0]), np.resize(self.runs, shape[1])
-        if len(self.cells) == 1:
-            return array[self.cells[0]].take(runs, axis=0)[None].repeat(shape[0], axis=0)
-        return array[cells[:, None], runs]
-
-    def put(self, chosen: np.ndarray, arrays: Any, values: Any) -> None:
-        """Copy the chosen runs of a kernel's output into the ensemble."""
-        rows, columns = chosen.shape
-        if chosen.all() and self.runs[-1] - self.runs[0] == columns - 1:
-            source = (slice(rows), slice(columns))
-            target = (
-                slice(self.cells[0], self.cells[-1] + 1),
-                slice(self.runs[0], self.runs[-1] + 1),
-            )
-        else:
-            source = np.nonzero(chosen)
-            target = (self.cells[source[0]], self.runs[source[1]])
-        for array, value in zip(jax.tree.leaves(arrays), jax.tree.leaves(values), strict=True):
-            array[target] = np.asarray(value)[source]
-
-
+@dataclasses.dataclass
 class Driver:
     """Advances one ensemble along a course."""
 
-    def __init__(
-        self,
-        program: Program,
-        ensemble: Ensemble,
-        course: Course,
-        seed: np.ndarray,
-        devices: tuple[Any, ...],
-        workers: Workers,
-    ) -> None:
-        self.program, self.ensemble, self.course = program, ensemble, course
-        self._seed, self._devices, self._workers = seed, devices, workers
+    program: Program
+    ensemble: Ensemble
+    course: Course
+    seed: np.ndarray
+    placement: Placement
+    workers: Workers
 
     def finish(self) -> None:
         """Take every run to its end or to the horizon."""
@@ -79,86 +48,87 @@ class Driver:
         while (behind := ensemble.running & (ensemble.step < target)).any():
             guard = ensemble.suspect | self.program.has_stop
             guarded = not (behind & ~guard).any()
-            kernel, end = self._kernel(guarded), target
-            if guarded:
-                step = max(0, int(ensemble.step[behind].min()))
-                end = min(target, step + max(step // 4, int(_ROUND_WORK / kernel.block_work), 1))
+            kernel = self._kernel(guarded)
+            end = min(target, self._round_end(kernel, behind)) if guarded else target
             chosen = behind & (guard == guarded) & (ensemble.step < end)
-            self._each_block(functools.partial(self._travel, kernel, end), kernel, chosen, True)
+            task = functools.partial(self._travel, kernel, end)
+            self._each_block(task, kernel, chosen, ensemble.step)
+
+    def _round_end(self, kernel: CompiledKernel, behind: np.ndarray) -> int:
+        """A fixed rule, not the clock, so that the same call always packs the same way."""
+        step, plan = max(0, int(self.ensemble.step[behind].min())), kernel.plan
+        live = behind.sum(axis=1).max()
+        if live <= plan.layout.width * plan.devices:  # one tile a cell: nothing left to pack
+            return self.course.steps
+        runs = min(plan.block_shape[1], live / self.placement.threads)
+        return step + max(step // 4, int(_ROUND_WORK / (kernel.step_work * runs)), _ROUND_STEPS)
 
     def _kernel(self, guarded: bool) -> CompiledKernel:
-        plan = cpu_plan(self.program, *self.ensemble.step.shape, guarded=guarded)
-        known, key = self.program.kernels, (plan, guarded, self._devices)
+        plan = plan_for(self.program, self.placement, *self.ensemble.step.shape, guarded)
+        known, key = self.program.kernels, (plan, guarded, self.placement.devices)
         if key not in known:
             kernel = Kernel(self.program, plan, guarded)
-            known[key] = CompiledKernel(kernel, self._devices[0], self._workers.pool)
+            known[key] = CompiledKernel(kernel, self.placement.devices, self.workers.pool)
         return known[key]
 
     def _each_block(
-        self,
-        task: Callable[[_Block], None],
-        kernel: CompiledKernel,
-        chosen: np.ndarray,
-        by_step: bool,
+        self, task: Callable[[Block], None], kernel: CompiledKernel, chosen: Any, steps: Any
     ) -> None:
-        steps = self.ensemble.step if by_step else np.zeros_like(self.ensemble.step)
-        blocks = _blocks(chosen, steps, kernel.plan.cells, kernel.plan.layout.width)
-        self._workers.run([functools.partial(task, block) for block in blocks], cpu_threads())
+        threads = self.placement.threads
+        blocks = cover(chosen, steps, kernel.plan, threads)
+        self.workers.run([functools.partial(task, block) for block in blocks], threads)
 
-    def _load(self, kernel: CompiledKernel, block: _Block, unborn: bool) -> tuple[Any, Any]:
+    def _load(self, kernel: CompiledKernel, block: Block, unborn: bool) -> tuple[Any, Any]:
         """The cells' settings and the runs' state, as a kernel takes them."""
-        ensemble, shape = self.ensemble, (kernel.plan.cells, kernel.plan.layout.width)
+        ensemble, shape = self.ensemble, kernel.plan.block_shape
         cells = {name: x[np.resize(block.cells, shape[0])] for name, x in ensemble.cells.items()}
         if unborn:
-            indices = ensemble.indices[np.resize(block.runs, shape[1])]
-            return cells, kernel.start(cells, self._seed, indices)
-        state = jax.tree.map(lambda array: block.take(array, shape), ensemble.state)
+            indices = np.full(shape[1], -1, np.int32)
+            indices[: len(block.runs)] = ensemble.indices[block.runs]
+            return cells, kernel.start(cells, self.seed, indices)
+        state = block.take(ensemble.state, shape)
         idle = np.ones(shape, bool)
         idle[: len(block.cells), : len(block.runs)] = ~block.active
-        state.status[idle] = Status.STOPPED  # so that the kernel reads no step count from them
+        state.status[idle] = IDLE
         return cells, state
 
-    def _travel(self, kernel: CompiledKernel, target: int, block: _Block) -> None:
-        ensemble, course, slots = self.ensemble, self.course, kernel.plan.slots
+    def _travel(self, kernel: CompiledKernel, target: int, block: Block) -> None:
+        """Advance a block, a fraction of a second at a time, and keep it on the device meanwhile."""
+        ensemble, course, progress = self.ensemble, self.course, self.workers.progress
         cell, run = np.unravel_index(np.argmax(block.active), block.active.shape)
         first = step = int(ensemble.step[block.cells[cell], block.runs[run]])
+        tiles = min(kernel.plan.tiles, math.ceil(len(block.runs) / kernel.plan.layout.width))
         cells, state = self._load(kernel, block, step == UNBORN)
         kernel.advance.compiled.result()  # the clock below must not count the compiler
         while True:
-            slot = int(np.searchsorted(course.checkpoints, step, side="right"))
             start = max(step, 0)
-            step = min(target, course.after(start, kernel.stride))
-            marks = course.checkpoints[slot : slot + slots]
-            marks = marks[marks <= step]
-            step = int(marks[-1]) if len(marks) == slots else step
-
+            slots, step = course.leg(step, target, kernel.stride / tiles, kernel.plan.slots)
+            orders = route(kernel.plan, start, step, course.steps // 2, course.checkpoints[slots])
             began = time.perf_counter()
-            orders = route(kernel.plan, start, step, course.steps // 2, marks)
             state, values = kernel.advance(cells, state, orders)
             status = np.asarray(state.status)[: len(block.cells), : len(block.runs)]
             seconds = time.perf_counter() - began
-
-            if len(marks):
-                records = {
-                    name: x[:, :, slot : slot + len(marks)] for name, x in ensemble.records.items()
-                }
-                values = {name: np.asarray(x)[:, :, : len(marks)] for name, x in values.items()}
-                block.put(block.active, records, values)
-            self._workers.progress.add(course.share(start, step) * block.active.sum())
+            self._keep_records(block, slots, values)
+            progress.add(course.share(start, step) * block.active.sum())
             alive = block.active & (status == RUNNING)
             if not alive.any():
                 break
-            _adjust_stride(kernel, course.effort_at(step) - course.effort_at(start), seconds)
-            if step == target or self._workers.should_pause():
+            effort = tiles * (course.effort_at(step) - course.effort_at(start))
+            _adjust_stride(kernel, effort, seconds)
+            if step == target or self.workers.should_pause():
                 break
         ended = block.active & ~alive
-        if kernel.guarded:
-            block.put(block.active, ensemble.state, state)
-            self._workers.progress.add(course.share(step, course.steps) * ended.sum())
-        else:
-            block.put(alive, ensemble.state, state)
-            block.put(block.active, ensemble.suspect, ended)
-            self._workers.progress.add(-course.share(first, step) * ended.sum())
+        block.put(block.active if kernel.guarded else alive, ensemble.state, state)
+        if not kernel.guarded and ended.any():
+            block.put(ended, ensemble.suspect, ended)
+        progress.add(ended.sum() * course.share(step, course.steps if kernel.guarded else first))
+
+    def _keep_records(self, block: Block, slots: slice, values: dict[str, Any]) -> None:
+        if count := slots.stop - slots.start:
+            records = {name: x[:, :, slots] for name, x in self.ensemble.records.items()}
+            block.put(
+                block.active, records, {k: np.asarray(x)[:, :, :count] for k, x in values.items()}
+            )
 
     def _record_ended_runs(self) -> None:
         """Fill the checkpoints after a run's end with the metrics of its frozen state."""
@@ -167,31 +137,17 @@ class Driver:
             return
         kernel = self._kernel(guarded=True)
 
-        def fill(block: _Block) -> None:
+        def fill(block: Block) -> None:
             orders = route(kernel.plan, 0, 0, 0, np.zeros(1))
             _, values = kernel.advance(*self._load(kernel, block, unborn=False), orders)
             place = (block.cells[0], block.runs)
-            later = checkpoints > ensemble.step[place][:, None]
+            later = checkpoints >= ensemble.step[place][:, None]
             for name, array in ensemble.records.items():
                 frozen = np.asarray(values[name])[0, : len(block.runs), :1]
                 mask = later.reshape(later.shape + (1,) * (array.ndim - 3))
                 array[place] = np.where(mask, frozen, array[place])
 
-        self._each_block(fill, kernel, ~ensemble.running, False)
-
-
-def _blocks(chosen: np.ndarray, steps: np.ndarray, cells: int, width: int) -> Iterator[_Block]:
-    """Cover the chosen runs with as few blocks as their different steps allow."""
-    for first in range(0, len(chosen), cells):
-        group = np.arange(first, min(first + cells, len(chosen)))
-        left, at = chosen[group], steps[group]
-        while left.any():
-            active = left & (at == at.flat[np.argmax(left)])
-            left &= ~active
-            runs = np.flatnonzero(active.any(axis=0))
-            for start in range(0, len(runs), width):
-                some = runs[start : start + width]
-                yield _Block(group, some, active[:, some])
+        self._each_block(fill, kernel, ~ensemble.running, np.zeros_like(ensemble.step))
 
 
 def _adjust_stride(kernel: CompiledKernel, effort: float, seconds: float) -> None:

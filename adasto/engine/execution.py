@@ -1,9 +1,23 @@
 """How to run a study. Nothing here changes what is computed."""
 
 import dataclasses
-from typing import Any
+import os
+from typing import Any, Literal
 
 import jax
+
+
+@dataclasses.dataclass(frozen=True)
+class Placement:
+    """The devices of this process that a study uses, and how it feeds them."""
+
+    devices: tuple[Any, ...]
+    cpu_plan: bool
+
+    @property
+    def threads(self) -> int:
+        """Blocks in flight at once. An accelerator takes one, and the CPU one per core."""
+        return max(1, cores() // len(self.devices)) if self.cpu_plan else 1
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -13,16 +27,38 @@ class Execution:
     progress: bool | None = None
     """Whether to show a bar once the work has taken a second. None: in a terminal or notebook."""
     devices: Any = None
-    """A platform's name, a device or a list of devices. None: JAX's default."""
+    """A platform's name, a device or a list of devices. None: all that JAX uses by default."""
+    plan: Literal["cpu", "accelerator"] | None = None
+    """How blocks are shaped. None: to suit the devices. Either plan runs on any device."""
 
-    def local_devices(self) -> tuple[Any, ...]:
-        chosen = jax.config.jax_default_device if self.devices is None else self.devices
-        if chosen is None or isinstance(chosen, str):
-            try:
-                return tuple(jax.local_devices(backend=chosen))
-            except RuntimeError as error:
-                raise ValueError(f"JAX has no {chosen!r} device here: {error}") from None
-        devices = tuple(chosen) if isinstance(chosen, list | tuple) else (chosen,)
-        if not devices or not all(isinstance(device, jax.Device) for device in devices):
-            raise TypeError(f"devices must be a platform's name or JAX devices, not {chosen!r}.")
-        return devices
+    def __post_init__(self) -> None:
+        if self.plan not in (None, "cpu", "accelerator"):
+            raise ValueError(f'plan must be "cpu", "accelerator" or None, not {self.plan!r}.')
+
+    def placement(self) -> Placement:
+        devices = _local_devices(self.devices)
+        on_cpu = devices[0].platform == "cpu"
+        return Placement(devices, on_cpu if self.plan is None else self.plan == "cpu")
+
+
+def cores() -> int:
+    """The cores that this process may use."""
+    if hasattr(os, "sched_getaffinity"):
+        return len(os.sched_getaffinity(0))
+    return os.cpu_count() or 1
+
+
+def _local_devices(wanted: Any) -> tuple[Any, ...]:
+    chosen = jax.default_device.value if wanted is None else wanted
+    if chosen is None or isinstance(chosen, str):
+        try:
+            return tuple(jax.local_devices(backend=chosen))
+        except RuntimeError as error:
+            raise ValueError(f"JAX has no {chosen!r} device here: {error}") from None
+    devices = chosen if isinstance(chosen, list | tuple) else (chosen,)
+    if not all(isinstance(device, jax.Device) for device in devices):  # pyright: ignore
+        raise TypeError(f"devices must be a platform's name or JAX devices, not {chosen!r}.")
+    local = tuple(dict.fromkeys(x for x in devices if x.process_index == jax.process_index()))
+    if len({device.platform for device in local}) != 1:
+        raise ValueError(f"devices must hold devices of this process, of one kind: {chosen!r}.")
+    return local

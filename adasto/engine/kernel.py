@@ -16,6 +16,8 @@ from adasto.engine.plan import Plan
 from adasto.engine.program import RUNNING, Program, Tracked, is_finite
 from adasto.results.status import Status
 
+IDLE = -1
+"""The status of a place in a block that holds no run to advance."""
 _HEADER = 4
 
 
@@ -49,11 +51,13 @@ class Kernel:
     guarded: bool
 
     def start(self, cells: dict[str, jax.Array], seed: jax.Array, indices: jax.Array) -> Tracked:
-        layout = self.plan.layout
+        """The runs of these indices at step 0. A negative index gives an idle run."""
+        layout = dataclasses.replace(self.plan.layout, width=len(indices))
 
         def one(cell: dict[str, jax.Array]) -> Tracked:
             runs = over_runs(self.program.start, layout, cell, seed, layout.pack(indices))
-            return _map(layout.unpack, runs)
+            status = jnp.where(indices < 0, IDLE, RUNNING).astype(jnp.int32)
+            return _map(layout.unpack, runs)._replace(status=status)
 
         return jax.vmap(one, axis_size=self.plan.cells)(cells)
 
@@ -61,10 +65,33 @@ class Kernel:
         self, cells: dict[str, jax.Array], block: Tracked, orders: jax.Array
     ) -> tuple[Tracked, dict[str, jax.Array]]:
         """The block at the end of a `route`, and its metrics over (cell, run, slot)."""
+        if self.plan.tiles == 1:
+            return self._advance_tile(cells, block, orders)
+        width, runs = self.plan.layout.width, block.status.shape
+
+        def one(tile: jax.Array, done: Any) -> Any:
+            part = jax.tree.map(
+                lambda x: lax.dynamic_slice_in_dim(x, tile * width, width, 1), done[0]
+            )
+            return jax.tree.map(
+                lambda whole, new: lax.dynamic_update_slice_in_dim(whole, new, tile * width, 1),
+                done,
+                self._advance_tile(cells, part, orders),
+            )
+
+        used = jnp.max(jnp.where(block.status == IDLE, 0, jnp.arange(runs[1])[None] // width + 1))
+        return lax.fori_loop(0, used, one, (block, self._empty_slots(*runs, self.plan.slots)))
+
+    def _empty_slots(self, *leading: int) -> dict[str, jax.Array]:
+        return jax.tree.map(lambda x: jnp.zeros(leading + x.shape, x.dtype), self.program.columns)
+
+    def _advance_tile(
+        self, cells: dict[str, jax.Array], block: Tracked, orders: jax.Array
+    ) -> tuple[Tracked, dict[str, jax.Array]]:
         start, half, marks, recorded = orders[:_HEADER]
         state = jax.vmap(self._enter)(block)
-        empty = jax.eval_shape(lambda: self._each_cell(self._measure, cells, state)[1])
-        slots = jax.tree.map(lambda x: jnp.zeros((self.plan.slots, *x.shape), x.dtype), empty)
+        empty = self._empty_slots(self.plan.slots, *block.status.shape)
+        slots = jax.tree.map(jax.vmap(jax.vmap(self.plan.layout.pack)), empty)
 
         def to_mark(mark: jax.Array, carry: tuple[Any, ...]) -> tuple[Any, ...]:
             step, state, slots = carry
@@ -81,8 +108,7 @@ class Kernel:
             return end, state._replace(runs=state.runs._replace(status=status)), slots
 
         _, state, slots = lax.fori_loop(np.int32(0), marks, to_mark, (start, state, slots))
-        axis = self.plan.layout.axis if self.plan.layout.runs_last else 2
-        values = _map(lambda x: jnp.moveaxis(x.array, (1, axis), (0, 1)), slots)
+        values = _map(jax.vmap(jax.vmap(self.plan.layout.unpack), out_axes=2), slots)
         return jax.vmap(self._leave)(state), values
 
     def _enter(self, runs: Tracked) -> _Cell:

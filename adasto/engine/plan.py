@@ -1,29 +1,34 @@
-"""How to cut a study into blocks for the device at hand. A plan changes speed, never the draws."""
+"""How to cut a study into blocks for the devices at hand. A plan never changes the draws."""
 
 import dataclasses
 import math
-import os
 from typing import Any
 
 import jax
 
 from adasto.engine.batching.layout import Layout
+from adasto.engine.execution import Placement
 from adasto.engine.program import Program
 
 _CACHE_ELEMENTS = 2048
-"""Numbers per array of a CPU block, so that a step's arrays stay in the first-level cache."""
+"""Numbers per array of a CPU tile, so that a step's arrays stay in the first-level cache."""
 _VECTOR_RUNS = 64
-"""LLVM's vector loops take four registers of 16 at a time. Narrower blocks run far slower."""
-_WIDE_RUN = 4096
-"""A run with arrays or matrix products this large fills the vector registers by itself."""
-_RECORD_BYTES = 2**24
+"""LLVM's vector loops take four registers of 16 at a time."""
+_WIDE_LEAF, _WIDE_ARRAY = 128, 4096
+"""A run with leaves, or with other arrays, this large fills the vector registers by itself."""
+_CALL_BYTES = 2**19
+"""A CPU block holds tiles up to this size, to spread the cost of a call from Python."""
 
 
 @dataclasses.dataclass(frozen=True)
 class Plan:
-    """The static choices of a compiled kernel."""
+    """The static choices of a compiled kernel. A *block* is what one call takes."""
 
     layout: Layout
+    """Of one *tile*: the runs that take their steps together."""
+    tiles: int
+    """Tiles of a block on each device. They go one after another."""
+    devices: int
     cells: int
     """Cells of a block. They share each run's noise."""
     ahead: int
@@ -33,48 +38,75 @@ class Plan:
     slots: int
     """Checkpoints that one call can record."""
 
+    @property
+    def block_shape(self) -> tuple[int, int]:
+        return self.cells, self.layout.width * self.tiles * self.devices
+
+
+def plan_for(program: Program, placement: Placement, cells: int, runs: int, guarded: bool) -> Plan:
+    # The layout depends on the problem alone, so that rounding does not depend on the run count.
+    leaves, step = jax.tree.leaves(program.types.run.iterate), program.advance.cost
+    coordinates = sum(math.prod(leaf.shape) for leaf in leaves)
+    wide = coordinates >= _WIDE_LEAF * len(leaves)
+    runs_last = not wide and max(step.largest, step.matrix_work) < _WIDE_ARRAY
+    # Runs that end at different steps are packed together cell by cell.
+    cells_together = 1 if guarded else even_share(cells, 32)
+    runs = math.ceil(runs / len(placement.devices))
+    if not placement.cpu_plan:
+        return _accelerator_plan(program, placement, cells_together, runs, runs_last)
+
+    threads = math.ceil(placement.threads / math.ceil(cells / cells_together))
+    if runs_last:
+        most = min(max(_CACHE_ELEMENTS // coordinates, 128), 256 if guarded else 1024)
+    elif step.largest <= 2 * coordinates and not step.matrix_work:
+        most = 2 ** int(math.log2(max(1, _CACHE_ELEMENTS // 2 // coordinates)))
+    else:  # each matrix product is a call to a library, whose overhead more runs can share
+        most = max(1, min(16, 32 * _CACHE_ELEMENTS // step.largest))
+    most = min(most, max(1, 2**24 // program.measure.cost.largest))
+    grain = 1 if not runs_last else _VECTOR_RUNS if runs > 32 * threads else 32
+    width = grain * even_share(math.ceil(runs / grain), max(1, most // grain), threads)
+    slots = _slots(program, cells_together * width, 2**24, 16 if guarded else 64)
+    per_tile = (
+        cells_together * width * (tree_bytes(program.types) + slots * tree_bytes(program.columns))
+    )
+    tiles = max(1, min(_CALL_BYTES // per_tile, math.ceil(runs / (width * threads))))
+    ahead = 32 if cells_together > 1 else 8 if runs_last else 2
+    layout = Layout(width, runs_last, on_cpu=True)
+    return Plan(layout, tiles, len(placement.devices), cells_together, ahead, 1, slots)
+
+
+def _accelerator_plan(
+    program: Program, placement: Placement, cells: int, runs: int, runs_last: bool
+) -> Plan:
+    """Blocks as large as memory allows, and many steps to a turn of the loop."""
+    budget = (placement.devices[0].memory_stats() or {}).get("bytes_limit", 2**32) // 4
+    unroll = 16 if program.advance.cost.work < 1000 else 4
+    ahead = unroll * (8 if tree_bytes(program.draw.output) < 1024 else 1)
+    per_run = working_bytes(program, cells, ahead)
+    cells = max(1, min(cells, budget // per_run * cells))
+    grain = 128 if runs_last else 1
+    most = max(1, budget // working_bytes(program, cells, ahead) // grain)
+    layout = Layout(grain * even_share(math.ceil(runs / grain), most), runs_last, on_cpu=False)
+    slots = _slots(program, cells * layout.width, budget // 2, 64)
+    return Plan(layout, 1, len(placement.devices), cells, ahead, unroll, slots)
+
+
+def working_bytes(program: Program, cells: int, ahead: int) -> int:
+    """A rough bound on what one run of a tile takes on the device, in all of its cells."""
+    largest = max(program.advance.cost.largest, program.measure.cost.largest)
+    state = cells * (4 * tree_bytes(program.types) + 16 * largest)
+    return state + 2 * ahead * tree_bytes(program.draw.output)
+
 
 def tree_bytes(tree: Any) -> int:
     """The size of a tree of arrays or of their types."""
     return sum(math.prod(leaf.shape) * leaf.dtype.itemsize for leaf in jax.tree.leaves(tree))
 
 
-def cpu_threads() -> int:
-    """The cores that this process may use."""
-    if hasattr(os, "sched_getaffinity"):
-        return len(os.sched_getaffinity(0))
-    return os.cpu_count() or 1
-
-
-def cpu_plan(program: Program, cells: int, runs: int, *, guarded: bool) -> Plan:
-    """Cache-sized blocks, in a number that the threads can share evenly."""
-    step = program.advance.cost
-    coordinates = sum(math.prod(x.shape) for x in jax.tree.leaves(program.types.run.iterate))
-    # The layout depends on the problem alone, so that rounding does not depend on the run count.
-    runs_last = max(step.largest, step.matrix_work) < _WIDE_RUN
-    if runs_last:
-        most = min(max(_CACHE_ELEMENTS // coordinates, _VECTOR_RUNS), 256 if guarded else 1024)
-    else:
-        most = max(1, 32 * _CACHE_ELEMENTS // step.largest)
-    most = min(most, max(1, 2**24 // program.measure.cost.largest))
-    # Runs that end at different steps are packed together cell by cell.
-    together = 1 if guarded else _even_share(cells, 32)
-    threads = math.ceil(cpu_threads() / math.ceil(cells / together))
-    if runs_last:
-        groups = math.ceil(runs / _VECTOR_RUNS)
-        width = _VECTOR_RUNS * _even_share(groups, max(1, most // _VECTOR_RUNS), threads)
-    else:
-        width = _even_share(runs, most, threads)
-    ahead = 32 if together > 1 else 8 if runs_last else 2
-    layout = Layout(width, runs_last, on_cpu=True)
-    return Plan(layout, together, ahead, 1, _slots(program, together * width))
-
-
-def _even_share(total: int, most: int, multiple: int = 1) -> int:
+def even_share(total: int, most: int, multiple: int = 1) -> int:
     """The size, up to `most`, of equal pieces whose number is a multiple of `multiple`."""
     return math.ceil(total / (multiple * math.ceil(total / (most * multiple))))
 
 
-def _slots(program: Program, runs: int) -> int:
-    per_checkpoint = runs * max(1, tree_bytes(program.columns))
-    return min(64, max(1, _RECORD_BYTES // per_checkpoint))
+def _slots(program: Program, runs: int, budget: int, most: int) -> int:
+    return min(most, max(1, budget // (runs * max(1, tree_bytes(program.columns)))))

@@ -15,7 +15,7 @@ from adasto.engine.course import Course
 from adasto.engine.driver import Driver
 from adasto.engine.ensemble import Ensemble, bytes_per_run, count_cells
 from adasto.engine.execution import Execution
-from adasto.engine.plan import cpu_plan, cpu_threads
+from adasto.engine.plan import plan_for, working_bytes
 from adasto.engine.program import Program
 from adasto.engine.progress import Progress
 from adasto.engine.record import Record
@@ -66,8 +66,8 @@ class Study:
         indices = np.arange(self.runs.start, self.runs.stop, dtype=np.int32)
         ensemble = Ensemble.unborn(part.program, part.cells, indices, len(self.marks))
         course = Course.of(part.program, part.cells, self.steps, self.marks)
-        devices = self.execution.local_devices()
-        return Driver(part.program, ensemble, course, seed_words(self.seed), devices, workers)
+        placement = self.execution.placement()
+        return Driver(part.program, ensemble, course, seed_words(self.seed), placement, workers)
 
     def workers(self, parts: list[Part]) -> Workers:
         """Threads for the study, once it is known to fit in memory."""
@@ -96,11 +96,12 @@ class Study:
     def _needs(self, part: Part) -> tuple[int, int, int]:
         program, count = part.program, count_cells(part.cells)
         state, records = bytes_per_run(program, len(self.marks))
-        plan = cpu_plan(program, count, len(self.runs), guarded=program.has_stop)
-        largest = max(x.cost.largest for x in (program.draw, program.advance, program.measure))
-        block = plan.layout.width * (4 * plan.cells * state + 16 * largest)
+        placement = self.execution.placement()
+        plan = plan_for(program, placement, count, len(self.runs), program.has_stop)
+        tile = plan.layout.width * working_bytes(program, plan.cells, plan.ahead)
+        on_host = placement.threads * plan.devices if placement.devices[0].platform == "cpu" else 0
         total = count * len(self.runs)
-        return total * (state + 16), total * records, cpu_threads() * block
+        return total * (state + 16), total * records, on_host * tile
 
     def _outcome(self, driver: Driver) -> dict[str, Any]:
         """What a result keeps of an ensemble, over (cell, run)."""

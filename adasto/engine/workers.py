@@ -8,7 +8,7 @@ from typing import Any, Self
 
 import jax
 
-from adasto.engine.plan import cpu_threads
+from adasto.engine.execution import cores
 from adasto.engine.progress import Progress
 
 _PATIENCE_SECONDS = 1.2
@@ -19,7 +19,7 @@ class Workers:
 
     def __init__(self, progress: Progress) -> None:
         self.progress = progress
-        self.pool = concurrent.futures.ThreadPoolExecutor(cpu_threads(), "adasto")
+        self.pool = concurrent.futures.ThreadPoolExecutor(cores() + 2, "adasto")
         self.deadline = float("inf")
         self._halted = threading.Event()
 

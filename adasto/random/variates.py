@@ -5,6 +5,7 @@ here takes the number of a pair of steps, `count // 2`, and returns an array of 
 A float64 draw refines the float32 one with further bits, so the two precisions share their noise.
 """
 
+import functools
 import math
 from typing import Any
 
@@ -22,7 +23,7 @@ _FEISTEL_ROUNDS = 8
 def normal(key: jax.Array, pair: Any, size: int, dtype: Any) -> jax.Array:
     """Standard normals by Box–Muller, with tails to 6.7 in float32 and 9.4 in float64."""
     (a, b), (low_a, low_b) = _bits(key, pair, size, dtype)
-    radius = jnp.sqrt(-2 * jnp.log(_unit(a, low_a, dtype)))
+    radius = jnp.sqrt(-2 * _log(_unit(a, low_a, dtype)))
     cosine, sine = _on_circle(b, low_b, dtype)
     return _by_step(*lax.optimization_barrier((radius * cosine, radius * sine)))
 
@@ -43,7 +44,7 @@ def polar(key: jax.Array, pair: Any, size: int, dtype: Any) -> tuple[jax.Array, 
     """An exponential number and the cosine of a uniform angle, for Bailey's Student-t method."""
     # The sine would be uncorrelated with the cosine but not independent of it, so it goes unused.
     (a, b), (low_a, low_b) = _bits(key, pair, 2 * size, dtype)
-    exponential = -jnp.log(_unit(a, low_a, dtype))
+    exponential = -_log(_unit(a, low_a, dtype))
     return exponential.reshape(2, size), _on_circle(b, low_b, dtype)[0].reshape(2, size)
 
 
@@ -109,14 +110,24 @@ def _on_circle(word: jax.Array, low: jax.Array | None, dtype: Any) -> tuple[jax.
     """A uniform point of the circle. Taylor series on half a turn vectorise; `sin` does not."""
     signed = lax.bitcast_convert_type(word, jnp.int32).astype(dtype)
     angle = (signed if low is None else signed + _fraction(low, dtype)) * (math.pi * 2.0**-32)
-    square = angle * angle
-    degree = 22 if dtype == np.float64 else 12
+    square, terms = angle * angle, 11 if dtype == np.float64 else 6
+    cosine = _series([(-1) ** k / math.factorial(2 * k) for k in range(terms + 1)], square)
+    sine = _series([(-1) ** k / math.factorial(2 * k + 1) for k in range(terms)], square)
+    return jnp.where(word & 1 == 0, cosine, -cosine), angle * sine
 
-    def series(first: int) -> Any:
-        *terms, total = ((-1) ** (k // 2) / math.factorial(k) for k in range(first, degree + 1, 2))
-        for term in reversed(terms):
-            total = total * square + term
-        return total
 
-    cosine = series(0)
-    return jnp.where(word & 1 == 0, cosine, -cosine), angle * series(1)
+def _log(x: jax.Array) -> jax.Array:
+    """The logarithm of a positive normal number. `jnp.log` spends half its time on other cases."""
+    digits = jnp.finfo(x.dtype).nmant
+    integer = np.dtype(f"int{8 * x.dtype.itemsize}")
+    bits = lax.bitcast_convert_type(x, integer)
+    # x = m·2^exponent with m in [√½, √2), and log m = 2 atanh(s).
+    exponent = (bits - np.array(math.sqrt(0.5), x.dtype).view(integer)) >> digits
+    m = lax.bitcast_convert_type(bits - (exponent << digits), x.dtype)
+    s = (m - 1) / (m + 1)
+    series = _series([2 / (2 * k + 1) for k in range(10 if digits > 23 else 4)], s * s)
+    return exponent.astype(x.dtype) * math.log(2) + s * series
+
+
+def _series(coefficients: list[Any], x: jax.Array) -> Any:
+    return functools.reduce(lambda total, term: total * x + term, coefficients[::-1])

@@ -31,25 +31,25 @@ class Task:
     """Values of the optimizer's one argument, for a grid."""
 
 
-def additive(loss: Callable[..., Any], init: Any, law: Callable[..., Any]) -> dict[str, Any]:
-    flat, unravel = ravel_pytree(init)
-    return {
-        "init": init,
-        "draw": lambda key, leading: law(key, (*leading, flat.size), flat.dtype),
-        "gradient": lambda x, z, count: optax.tree.add(jax.grad(loss)(x), unravel(z)),
-    }
+def additive(loss: Callable[..., Any], init: Any, law: Callable[..., Any]) -> tuple[Any, Any]:
+    """`draw` and `gradient` for noise from a function of `jax.random`."""
+    leaves = jax.tree.leaves(init)
+    size, dtype = sum(leaf.size for leaf in leaves), leaves[0].dtype
+
+    def gradient(x: Any, kick: jax.Array, count: Any) -> Any:
+        return optax.tree.add(jax.grad(loss)(x), ravel_pytree(x)[1](kick))
+
+    return lambda key, leading: law(key, (*leading, size), dtype), gradient
 
 
-def mini_batches(loss: Callable[..., Any], init: Any, data: Any, size: int) -> dict[str, Any]:
+def mini_batches(loss: Callable[..., Any], data: Any, size: int) -> tuple[Any, Any]:
+    """`draw` and `gradient` for rows drawn with replacement."""
     data = jax.tree.map(jnp.asarray, data)
 
     def gradient(x: Any, rows: jax.Array, count: Any) -> Any:
         return jax.grad(loss)(x, jax.tree.map(lambda a: a.at[rows].get(mode="clip"), data))
 
-    def draw(key: jax.Array, leading: tuple[int, ...]) -> jax.Array:
-        return jax.random.randint(key, (*leading, size), 0, len(data[0]))
-
-    return {"init": init, "draw": draw, "gradient": gradient}
+    return lambda key, leading: jax.random.randint(key, (*leading, size), 0, len(data[0])), gradient
 
 
 def vmap_of_scan(task: Task, wide: bool = False) -> Callable[[], Any]:
