@@ -1,5 +1,6 @@
 """Small problems and checks that several test files use."""
 
+import functools
 import subprocess
 import sys
 import textwrap
@@ -67,3 +68,45 @@ def output_of(process):
     out, err = process.communicate(timeout=300)
     assert process.returncode == 0, err
     return out
+
+
+def train(optimizer, grads):
+    """The updates for a sequence of gradients, and the last state."""
+
+    def step(carry, grad):
+        updates, state = optimizer.update(grad, carry[1], carry[0])
+        return (carry[0] + updates, state), updates
+
+    params = jnp.zeros_like(grads[0])
+    (_, state), updates = jax.lax.scan(step, (params, optimizer.init(params)), grads)
+    return np.asarray(updates), state
+
+
+def linear_escape():
+    """SGD on −x²/2 from 0, until |x| ≥ 1: the arguments of a study with a known answer."""
+    problem = adasto.Problem(lambda x: -(x**2) / 2, 0.0, adasto.noise.gaussian())
+    return {
+        "problem": problem,
+        "optimizer": optax.sgd(adasto.power_law(0.5, 0.55)),
+        "stop": lambda state: jnp.abs(state.params) >= 1,
+    }
+
+
+@functools.cache
+def linear_survival(steps):
+    """Its probability of not having stopped by steps 0 to `steps`, by quadrature."""
+    x, weights = np.polynomial.legendre.leggauss(500)
+    points, mass, survival = np.zeros(1), np.ones(1), [1.0]
+    for gamma in 0.5 * np.arange(1.0, steps + 1) ** -0.55:
+        density = np.exp(-(((x[:, None] - (1 + gamma) * points) / gamma) ** 2) / 2)
+        points, mass = x, weights * (density @ mass) / (gamma * np.sqrt(2 * np.pi))
+        survival.append(mass.sum())
+    return np.array(survival)
+
+
+def assert_coverage(estimates, truth, confidence=0.95, most=1.0):
+    """Intervals hold the truth as often as they say, within the test's own error."""
+    estimates = estimates if isinstance(estimates, list) else [estimates]
+    hits = np.concatenate([np.ravel((e.low <= truth) & (truth <= e.high)) for e in estimates])
+    slack = 3 * np.sqrt(confidence * (1 - confidence) / hits.size)
+    assert confidence - slack <= hits.mean() <= most + slack

@@ -9,9 +9,11 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import optax
 
 import adasto
+from adasto.arguments import whole_number
 
 _LAWS = ("gaussian", "uniform", "rademacher", "student_t")
 _DATA_PROBLEMS = ("logistic_regression", "robust_regression", "low_rank", "mlp")
@@ -74,6 +76,33 @@ def optimizer(text: str) -> Choice:
     )
 
 
+def axes(texts: list[str]) -> dict[str, list[Any]]:
+    """A grid from `name=a,b,c`, `name=first:last:count` and `name=first:last:count:log`."""
+    grid = {}
+    for text in texts:
+        name, _, given = (part.strip() for part in text.partition("="))
+        name, values = name.replace("-", "_"), [value(x) for x in given.split(",") if x.strip()]
+        if not values or name in grid:
+            raise ValueError(
+                f"Give each --grid axis once, as name=a,b or name=0:1:5, not {text!r}."
+            )
+        if ":" in given and name not in ("problem", "optimizer"):
+            try:
+                first, last, count = given.removesuffix(":log").split(":")
+                space = np.geomspace if given.endswith(":log") else np.linspace
+                count = whole_number("count", value(count), most=10**6)
+                values = [float(f"{x:.12g}") for x in space(float(first), float(last), count)]
+            except (ValueError, TypeError):
+                raise ValueError(
+                    f"Write a range as first:last:count[:log], not {given!r}."
+                ) from None
+        whole = name in ("dim", "batch_size") and all(
+            type(x) is float and x.is_integer() for x in values
+        )
+        grid[name] = [int(x) for x in values] if whole else values
+    return grid
+
+
 def value(text: str) -> Any:
     """An int, a float or a boolean if the text spells one, else the text."""
     for number in (int, float):
@@ -121,5 +150,4 @@ def _data_problem(name: str, /, batch_size: Any = 8, s: Any = None) -> Any:
 
 
 def _adaptive(learning_rate: Any = 0.5, beta: Any = 0.6, r: Any = 0.5, eps: Any = 1.0) -> Any:
-    gamma, p = adasto.power_law(learning_rate, beta), adasto.power_law(1.0, r)
-    return adasto.adaptive(gamma, p, 1.0, eps=eps, w0=1.0)
+    return adasto.theory.Regime(beta, r, gamma1=learning_rate, eps=eps).optimizer()

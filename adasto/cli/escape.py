@@ -16,13 +16,7 @@ def escape(
     runs: options.Runs = 10_000,
     steps: options.Steps = 10_000,
     seed: options.Seed = 0,
-    drop: Annotated[
-        float | None,
-        typer.Option(
-            help="A run has escaped once its loss is this far below the start's. Default: a "
-            "quarter of the way down to the lowest known minimum, or 0.1 if none is known."
-        ),
-    ] = None,
+    drop: options.Drop = None,
     radius: Annotated[
         float, typer.Option(help="A run ended at a known point if it is this close to it.")
     ] = 0.25,
@@ -38,7 +32,7 @@ def escape(
     report = Report(json, figure, save)
     task, method = catalogue.problem(problem)(), catalogue.optimizer(optimizer)()
     radius = positive_number("--radius", radius)
-    level = _escape_level(task, drop)
+    level = float(escape_level(task, drop))
     size: dict[str, Any] = {"runs": runs, "seed": seed, "record": None}
     timed = adasto.simulate(task, method, steps=steps, stop=lambda s: s.loss < level, **size)
     # The same runs again, left to go on to the last step. One step first, to compile.
@@ -62,28 +56,27 @@ def escape(
     ends = adasto.stats.destinations(
         whole, task.critical_points or {"start": task.init}, radius=radius
     )
-    names = ends.coords["destination"]
-    lines = [f"  {name}: {ends.text((k,))}" for k, name in enumerate(names) if ends.value[k]]
-    report.add("\n".join([f"Where the runs ended (within {radius:g})", *lines]), destinations=ends)
+    report.destinations(ends, radius)
     report.add(f"Throughput: {speed / 1e6:,.1f} million steps a second", steps_per_second=speed)
     report.finish(timed, lambda canvas: _draw(canvas, title, task, method, timed, ends))
 
 
-def _escape_level(problem: Any, drop: float | None) -> float:
+def escape_level(problem: Any, drop: float | None) -> Any:
+    """The loss below which a run has escaped. In a sweep the problem's settings may be traced."""
+    import jax.numpy as jnp
+
     from adasto.arguments import positive_number
 
     if not isinstance(problem, adasto.Problem):
         raise TypeError(f"--problem must give an adasto.Problem, not a {type(problem).__name__}.")
     if problem.has_random_start:
-        raise ValueError("escape needs a problem with a fixed start, and this one draws its own.")
-    start = float(problem.objective(problem.init))
+        raise ValueError("Escape needs a problem with a fixed start, and this one draws its own.")
+    start = problem.objective(problem.init)
     if drop is not None:
         return start - positive_number("--drop", drop)
-    minima = [
-        float(problem.objective(p.params)) for p in problem.critical_points if p.kind == "minimum"
-    ]
-    lowest = min(minima, default=start)
-    return start - ((start - lowest) / 4 if lowest < start else 0.1)
+    minima = [problem.objective(p.params) for p in problem.critical_points if p.kind == "minimum"]
+    depth = start - jnp.min(jnp.array([start, *minima]))
+    return start - jnp.where(depth > 0, depth / 4, 0.1)
 
 
 def _draw(figure: Any, title: str, problem: Any, optimizer: Any, result: Any, ends: Any) -> None:

@@ -5,7 +5,12 @@ import sys
 
 import typer
 
+from adasto.cli.check import check
+from adasto.cli.compare import compare
+from adasto.cli.converge import converge
 from adasto.cli.escape import escape
+from adasto.cli.show import show
+from adasto.cli.sweep import sweep
 
 app = typer.Typer(
     help="Monte Carlo studies of optax optimizers, answered with intervals.",
@@ -14,7 +19,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for command in (escape,):
+for command in (escape, converge, sweep, compare, show, check):
     app.command()(command)
 
 

@@ -29,3 +29,13 @@ Seed = Annotated[int, typer.Option(help="The one integer that fixes the study.")
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON object instead of text.")]
 Save = Annotated[Path | None, typer.Option(help="Write the result to this netCDF file.")]
 Figure = Annotated[Path | None, typer.Option(help="Write a figure to this PNG, SVG or PDF file.")]
+Snapshot = Annotated[
+    Path | None, typer.Option(help="Keep progress in this file. The same command resumes from it.")
+]
+Drop = Annotated[
+    float | None,
+    typer.Option(
+        help="A run has escaped once its loss is this far below the start's. Default: a quarter "
+        "of the way down to the lowest known minimum, or 0.1 if none is known."
+    ),
+]

@@ -29,8 +29,9 @@ class Report:
     def add(self, text: Any = None, **facts: Any) -> None:
         """Print text now, and keep facts for JSON. With no text, the facts print themselves."""
         self._facts |= facts
-        if not self._as_json:
-            print(*(facts.values() if text is None else [text]), sep="\n", flush=True)
+        for item in () if self._as_json else facts.values() if text is None else [text]:
+            if item != "":
+                print(item, flush=True)
 
     def study(self, result: Any, text: str | None = None, **names: str) -> None:
         counts = {s.name.lower(): np.sum(result.status == s, axis=-1).tolist() for s in Status}
@@ -38,12 +39,19 @@ class Report:
         facts = {"runs": runs, "steps": result.steps, "seed": result.seed, "status": counts}
         self.add(text or result, **names, **facts)
 
-    def finish(self, result: Any, draw: Callable[[Any], Any]) -> None:
+    def destinations(self, ends: Any, radius: float) -> None:
+        names = ends.coords["destination"]
+        lines = [f"  {name}: {ends.text((k,))}" for k, name in enumerate(names) if ends.value[k]]
+        self.add(
+            "\n".join([f"Where the runs ended (within {radius:g})", *lines]), destinations=ends
+        )
+
+    def finish(self, result: Any = None, draw: Callable[[Any], Any] | None = None) -> None:
         """Write the files that were asked for. `draw` takes a matplotlib figure."""
         if self._save:
             result.save(self._save)
             self.add(f"Result: {self._save}", saved=str(self._save))
-        if self._figure:
+        if self._figure and draw:
             from matplotlib.figure import Figure
 
             figure = Figure(figsize=(7, 4.5), dpi=130, layout="constrained")

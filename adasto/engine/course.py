@@ -55,7 +55,7 @@ class Course:
         return (self.effort_at(end) - self.effort_at(start)) / (self.effort[-1] - self.effort[0])
 
     def leg(self, step: int, target: int, effort: float, most: int) -> tuple[slice, int]:
-        """The next checkpoints, `most` or fewer, and the step that an effort reaches from `step`."""
+        """Up to `most` next checkpoints, and the step that an effort reaches from `step`."""
         start = max(step, 0)
         reach = int(np.interp(self.effort_at(start) + effort, self.effort, self.knots))
         end = min(target, max(start + 1, reach))

@@ -13,11 +13,10 @@ from adasto.engine.blocks import Block, cover
 from adasto.engine.compiled import CompiledKernel
 from adasto.engine.course import Course
 from adasto.engine.ensemble import UNBORN, Ensemble
-from adasto.engine.execution import Placement
 from adasto.engine.kernel import IDLE, Kernel, route
 from adasto.engine.plan import plan_for
 from adasto.engine.program import RUNNING, Program
-from adasto.engine.workers import Workers
+from adasto.engine.session import Session
 
 _CALL_SECONDS = 0.25
 """How long one call should take, which bounds the wait after Ctrl-C."""
@@ -34,25 +33,46 @@ class Driver:
     ensemble: Ensemble
     course: Course
     seed: np.ndarray
-    placement: Placement
-    workers: Workers
+    session: Session
 
     def finish(self) -> None:
         """Take every run to its end or to the horizon."""
+        self.advance(self.course.steps)
+        with self.session.workers.writing:
+            self.ensemble.restart_unwatched()
         self.advance(self.course.steps)
         self._record_ended_runs()
 
     def advance(self, target: int) -> None:
         """Take every live run to `target`, in rounds between which ended runs are left behind."""
         ensemble = self.ensemble
-        while (behind := ensemble.running & (ensemble.step < target)).any():
-            guard = ensemble.suspect | self.program.has_stop
-            guarded = not (behind & ~guard).any()
-            kernel = self._kernel(guarded)
-            end = min(target, self._round_end(kernel, behind)) if guarded else target
-            chosen = behind & (guard == guarded) & (ensemble.step < end)
-            task = functools.partial(self._travel, kernel, end)
-            self._each_block(task, kernel, chosen, ensemble.step)
+        if not (ensemble.running & (ensemble.step < target)).any():
+            return
+        self.session.set_deadline()
+        own = np.zeros(len(ensemble.indices), bool)
+        own[self.session.cluster.share(len(own))] = True
+        while True:
+            behind = ensemble.running & (ensemble.step < target) & own[None]
+            if behind.any() and not self.session.workers.should_pause():
+                self._round(behind, target)
+            elif not self.session.meet(bool(behind.any()), list(ensemble.arrays().values())):
+                return
+
+    def count_progress(self) -> None:
+        """Add to the progress bar what the runs had done before."""
+        course, ensemble = self.course, self.ensemble
+        reached = np.interp(ensemble.step[ensemble.running], course.knots, course.effort)
+        done = np.sum(reached / course.effort[-1]) + np.sum(~ensemble.running)
+        self.session.workers.progress.add(done / self.session.cluster.count)
+
+    def _round(self, behind: np.ndarray, target: int) -> None:
+        guard = self.ensemble.suspect | self.program.has_stop
+        guarded = not (behind & ~guard).any()
+        kernel = self._kernel(guarded)
+        end = min(target, self._round_end(kernel, behind)) if guarded else target
+        chosen = behind & (guard == guarded) & (self.ensemble.step < end)
+        task = functools.partial(self._travel, kernel, end)
+        self._each_block(task, kernel, chosen, self.ensemble.step)
 
     def _round_end(self, kernel: CompiledKernel, behind: np.ndarray) -> int:
         """A fixed rule, not the clock, so that the same call always packs the same way."""
@@ -60,23 +80,26 @@ class Driver:
         live = behind.sum(axis=1).max()
         if live <= plan.layout.width * plan.devices:  # one tile a cell: nothing left to pack
             return self.course.steps
-        runs = min(plan.block_shape[1], live / self.placement.threads)
+        runs = min(plan.block_shape[1], live / self.session.placement.threads)
         return step + max(step // 4, int(_ROUND_WORK / (kernel.step_work * runs)), _ROUND_STEPS)
 
     def _kernel(self, guarded: bool) -> CompiledKernel:
-        plan = plan_for(self.program, self.placement, *self.ensemble.step.shape, guarded)
-        known, key = self.program.kernels, (plan, guarded, self.placement.devices)
+        cells, runs = self.ensemble.step.shape
+        plan = plan_for(self.program, self.session.placement, cells, runs, guarded)
+        known, key = self.program.kernels, (plan, guarded, self.session.placement.devices)
         if key not in known:
             kernel = Kernel(self.program, plan, guarded)
-            known[key] = CompiledKernel(kernel, self.placement.devices, self.workers.pool)
+            known[key] = CompiledKernel(
+                kernel, self.session.placement.devices, self.session.workers.pool
+            )
         return known[key]
 
     def _each_block(
         self, task: Callable[[Block], None], kernel: CompiledKernel, chosen: Any, steps: Any
     ) -> None:
-        threads = self.placement.threads
+        threads = self.session.placement.threads
         blocks = cover(chosen, steps, kernel.plan, threads)
-        self.workers.run([functools.partial(task, block) for block in blocks], threads)
+        self.session.workers.run([functools.partial(task, block) for block in blocks], threads)
 
     def _load(self, kernel: CompiledKernel, block: Block, unborn: bool) -> tuple[Any, Any]:
         """The cells' settings and the runs' state, as a kernel takes them."""
@@ -93,8 +116,8 @@ class Driver:
         return cells, state
 
     def _travel(self, kernel: CompiledKernel, target: int, block: Block) -> None:
-        """Advance a block, a fraction of a second at a time, and keep it on the device meanwhile."""
-        ensemble, course, progress = self.ensemble, self.course, self.workers.progress
+        """Advance a block a fraction of a second at a time, keeping it on the device."""
+        ensemble, course, progress = self.ensemble, self.course, self.session.workers.progress
         cell, run = np.unravel_index(np.argmax(block.active), block.active.shape)
         first = step = int(ensemble.step[block.cells[cell], block.runs[run]])
         tiles = min(kernel.plan.tiles, math.ceil(len(block.runs) / kernel.plan.layout.width))
@@ -115,12 +138,13 @@ class Driver:
                 break
             effort = tiles * (course.effort_at(step) - course.effort_at(start))
             _adjust_stride(kernel, effort, seconds)
-            if step == target or self.workers.should_pause():
+            if step == target or self.session.workers.should_pause():
                 break
         ended = block.active & ~alive
-        block.put(block.active if kernel.guarded else alive, ensemble.state, state)
-        if not kernel.guarded and ended.any():
-            block.put(ended, ensemble.suspect, ended)
+        with self.session.workers.writing:
+            block.put(block.active if kernel.guarded else alive, ensemble.state, state)
+            if not kernel.guarded and ended.any():
+                block.put(ended, ensemble.suspect, ended)
         progress.add(ended.sum() * course.share(step, course.steps if kernel.guarded else first))
 
     def _keep_records(self, block: Block, slots: slice, values: dict[str, Any]) -> None:
@@ -147,6 +171,7 @@ class Driver:
                 mask = later.reshape(later.shape + (1,) * (array.ndim - 3))
                 array[place] = np.where(mask, frozen, array[place])
 
+        self.session.workers.deadline = math.inf  # these tasks cannot be taken up again
         self._each_block(fill, kernel, ~ensemble.running, np.zeros_like(ensemble.step))
 
 

@@ -6,6 +6,8 @@ from typing import Any, Literal
 
 import jax
 
+from adasto.engine.cluster import Cluster
+
 
 @dataclasses.dataclass(frozen=True)
 class Placement:
@@ -13,6 +15,7 @@ class Placement:
 
     devices: tuple[Any, ...]
     cpu_plan: bool
+    cluster: Cluster
 
     @property
     def threads(self) -> int:
@@ -28,17 +31,30 @@ class Execution:
     """Whether to show a bar once the work has taken a second. None: in a terminal or notebook."""
     devices: Any = None
     """A platform's name, a device or a list of devices. None: all that JAX uses by default."""
+    snapshot: str | os.PathLike[str] | None = None
+    """A file that keeps the progress. The same call resumes it, and a larger one extends it."""
+    check_snapshot: bool = True
+    """Whether a snapshot must match the traced code, which an upgrade of a library can change."""
     plan: Literal["cpu", "accelerator"] | None = None
     """How blocks are shaped. None: to suit the devices. Either plan runs on any device."""
 
     def __post_init__(self) -> None:
         if self.plan not in (None, "cpu", "accelerator"):
             raise ValueError(f'plan must be "cpu", "accelerator" or None, not {self.plan!r}.')
+        if not isinstance(self.snapshot, str | os.PathLike | None):
+            raise TypeError(f"snapshot must be a path, not {self.snapshot!r}.")
 
     def placement(self) -> Placement:
-        devices = _local_devices(self.devices)
-        on_cpu = devices[0].platform == "cpu"
-        return Placement(devices, on_cpu if self.plan is None else self.plan == "cpu")
+        devices = _devices(self.devices)
+        local = tuple(x for x in devices if x.process_index == jax.process_index())
+        processes = len({device.process_index for device in devices})
+        if len({x.platform for x in local}) != 1 or processes not in (1, jax.process_count()):
+            raise ValueError(
+                "devices must be of one kind, and belong to this process alone or to all "
+                f"processes: {list(devices)}."
+            )
+        cpu_plan = local[0].platform == "cpu" if self.plan is None else self.plan == "cpu"
+        return Placement(local, cpu_plan, Cluster(jax.process_index() % processes, processes))
 
 
 def cores() -> int:
@@ -48,17 +64,14 @@ def cores() -> int:
     return os.cpu_count() or 1
 
 
-def _local_devices(wanted: Any) -> tuple[Any, ...]:
+def _devices(wanted: Any) -> tuple[Any, ...]:
     chosen = jax.default_device.value if wanted is None else wanted
     if chosen is None or isinstance(chosen, str):
         try:
-            return tuple(jax.local_devices(backend=chosen))
+            return tuple(jax.devices(chosen))
         except RuntimeError as error:
             raise ValueError(f"JAX has no {chosen!r} device here: {error}") from None
     devices = chosen if isinstance(chosen, list | tuple) else (chosen,)
     if not all(isinstance(device, jax.Device) for device in devices):  # pyright: ignore
         raise TypeError(f"devices must be a platform's name or JAX devices, not {chosen!r}.")
-    local = tuple(dict.fromkeys(x for x in devices if x.process_index == jax.process_index()))
-    if len({device.platform for device in local}) != 1:
-        raise ValueError(f"devices must hold devices of this process, of one kind: {chosen!r}.")
-    return local
+    return tuple(dict.fromkeys(devices))

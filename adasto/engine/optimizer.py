@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import optax
 
 from adasto.problems.oracle import Observation
+from adasto.pytrees import nodes
 from adasto.random.streams import Purpose, jax_key
 
 
@@ -47,7 +48,7 @@ class Optimizer:
         """The point that the optimizer offers as its answer."""
         if self._lookahead:
             return iterate.slow
-        for node in _nodes(state, optax.contrib.ScheduleFreeState):
+        for node in nodes(state, optax.contrib.ScheduleFreeState):
             if jax.tree.structure(node.z) == jax.tree.structure(iterate):
                 answer = optax.contrib.schedule_free_eval_params(node, iterate)
                 return optax.tree.cast_like(answer, iterate)
@@ -114,12 +115,7 @@ def _wants_two_copies(optimizer: Any, params: Any) -> bool:
         state = jax.eval_shape(optimizer.init, optax.LookaheadParams(params, params))
     except Exception:  # any optimizer that cannot take a pair is not lookahead
         return False
-    return bool(_nodes(state, optax.LookaheadState))
-
-
-def _nodes(tree: Any, kind: type) -> list[Any]:
-    found = jax.tree.leaves(tree, is_leaf=lambda node: isinstance(node, kind))
-    return [node for node in found if isinstance(node, kind)]
+    return bool(nodes(state, optax.LookaheadState))
 
 
 def _is_key(leaf: Any) -> bool:

@@ -51,7 +51,7 @@ def plan_for(program: Program, placement: Placement, cells: int, runs: int, guar
     runs_last = not wide and max(step.largest, step.matrix_work) < _WIDE_ARRAY
     # Runs that end at different steps are packed together cell by cell.
     cells_together = 1 if guarded else even_share(cells, 32)
-    runs = math.ceil(runs / len(placement.devices))
+    runs = math.ceil(runs / (len(placement.devices) * placement.cluster.count))
     if not placement.cpu_plan:
         return _accelerator_plan(program, placement, cells_together, runs, runs_last)
 

@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import functools
 import threading
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -9,6 +10,7 @@ from typing import Any
 import jax
 
 from adasto.engine.captured import Captured
+from adasto.engine.fingerprint import code_digests
 from adasto.engine.program import Program
 from adasto.engine.record import Metric, Record
 from adasto.engine.step import Stepper
@@ -24,8 +26,11 @@ def program_for(
     traced: Mapping[str, float],
     stop: Metric | None,
     record: Record | None,
-) -> Program:
-    """The program of `build(**fixed, **cell)`, where `traced` is one example of a cell."""
+) -> tuple[Program, Callable[[], dict[str, str]]]:
+    """The program of `build(**fixed, **cell)`, and a function that gives its digests.
+
+    `traced` is one example of a cell.
+    """
     metrics = dict(record.metrics) if record else {}
 
     def key() -> Any:
@@ -47,7 +52,7 @@ def program_for(
         _PROGRAMS[current] = program
         while len(_PROGRAMS) > _MOST_KEPT:
             _PROGRAMS.popitem(last=False)
-    return program
+    return program, functools.partial(code_digests, program, stepper, stop, metrics)
 
 
 def built(build: Callable[..., Any], cell: Mapping[str, Any]) -> tuple[Any, Any]:

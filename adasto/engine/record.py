@@ -82,6 +82,11 @@ class Record:
         """The steps to record at, in order and without repeats."""
         if self.at is None:
             return log_spaced(steps)
+        if isinstance(self.at, range):
+            whole_number("The number of checkpoints", len(self.at), most=10**8 + 1)
+            return Record(at=np.arange(self.at.start, self.at.stop, self.at.step)).checkpoints(
+                steps
+            )
         at = np.ravel(sorted(self.at) if isinstance(self.at, set | frozenset) else self.at)
         if at.size == 0 or at.dtype.kind not in "iuf":
             raise ValueError(f"at must list at least one step, not {self.at!r}.")

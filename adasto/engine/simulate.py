@@ -37,5 +37,5 @@ def single_part(
     problem: Problem, optimizer: Any, stop: Metric | None, record: Record | None
 ) -> Part:
     """A grid of one cell."""
-    program = program_for(lambda: (problem, optimizer), {}, {}, stop, record)
-    return Part(program, {}, np.zeros(1, int))
+    program, digests = program_for(lambda: (problem, optimizer), {}, {}, stop, record)
+    return Part(program, digests, {}, np.zeros(1, int))

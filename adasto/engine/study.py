@@ -2,37 +2,48 @@
 
 import dataclasses
 import functools
-import importlib
-import math
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
-import jax
 import numpy as np
 
 from adasto.arguments import whole_number
 from adasto.engine import memory
 from adasto.engine.course import Course
 from adasto.engine.driver import Driver
-from adasto.engine.ensemble import Ensemble, bytes_per_run, count_cells
+from adasto.engine.ensemble import Ensemble, bytes_per_run
 from adasto.engine.execution import Execution
-from adasto.engine.plan import plan_for, working_bytes
+from adasto.engine.fingerprint import digest
+from adasto.engine.outcome import Outcome, join
+from adasto.engine.plan import even_share, plan_for, working_bytes
 from adasto.engine.program import Program
-from adasto.engine.progress import Progress
 from adasto.engine.record import Record
-from adasto.engine.workers import Workers
+from adasto.engine.session import Contents, Session
 from adasto.random.streams import seed_words
 from adasto.results.result import Result
-from adasto.results.status import Status
-from adasto.results.trees import PerCell, stackable
+from adasto.results.versions import library_versions
+
+_PIECE_BYTES = 2**28
 
 
 class Part(NamedTuple):
     """Cells of a grid that share a program."""
 
     program: Program
+    digests: Callable[[], dict[str, str]]
     cells: dict[str, np.ndarray]
     places: np.ndarray
     """Their positions in the flattened grid."""
+
+    def pieces(self, runs: int) -> list["Part"]:
+        """The part cut so that the states of one piece fit in memory."""
+        most = max(1, _PIECE_BYTES // (runs * bytes_per_run(self.program, 0)[0]))
+        size = even_share(len(self.places), most)
+        rows = [slice(start, start + size) for start in range(0, len(self.places), size)]
+        return [
+            self._replace(cells={k: x[row] for k, x in self.cells.items()}, places=self.places[row])
+            for row in rows
+        ]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -56,119 +67,104 @@ class Study:
         checkpoints = record.checkpoints(steps) if record else np.zeros(0, np.int64)
         return cls(steps, runs, int(seed), checkpoints, execution)
 
-    @property
+    @functools.cached_property
     def marks(self) -> np.ndarray:
         """The checkpoints and the last step, where the loss is always checked."""
         return np.union1d(self.checkpoints, [self.steps])
 
-    def driver(self, part: Part, workers: Workers) -> Driver:
-        """A driver of the part's runs, none of them started."""
-        indices = np.arange(self.runs.start, self.runs.stop, dtype=np.int32)
-        ensemble = Ensemble.unborn(part.program, part.cells, indices, len(self.marks))
-        course = Course.of(part.program, part.cells, self.steps, self.marks)
-        placement = self.execution.placement()
-        return Driver(part.program, ensemble, course, seed_words(self.seed), placement, workers)
-
-    def workers(self, parts: list[Part]) -> Workers:
-        """Threads for the study, once it is known to fit in memory."""
-        needs = [self._needs(part) for part in parts]
-        state, records, blocks = zip(*needs, strict=True)
-        copies = 1 if len(parts) == 1 else 2  # the parts are joined at the end
-        memory.require(
-            {
-                "the runs' states: lower runs, or use fewer cells": copies * sum(state),
-                "the records: lower runs, record less or pass record=None": copies * sum(records),
-                "one step's arrays: lower the batch size or the dimension": max(blocks),
-            }
-        )
-        total = len(self.runs) * sum(len(part.places) for part in parts)
-        return Workers(Progress(total, self.execution.progress))
-
-    def run(self, parts: list[Part], grid: dict[str, np.ndarray]) -> Result:
-        with self.workers(parts) as workers:
-            outcomes = []
-            for part in parts:
-                driver = self.driver(part, workers)
-                driver.finish()
-                outcomes.append(self._outcome(driver))
-        return self._join(parts, outcomes, grid)
-
-    def _needs(self, part: Part) -> tuple[int, int, int]:
-        program, count = part.program, count_cells(part.cells)
-        state, records = bytes_per_run(program, len(self.marks))
-        placement = self.execution.placement()
-        plan = plan_for(program, placement, count, len(self.runs), program.has_stop)
-        tile = plan.layout.width * working_bytes(program, plan.cells, plan.ahead)
-        on_host = placement.threads * plan.devices if placement.devices[0].platform == "cpu" else 0
-        total = count * len(self.runs)
-        return total * (state + 16), total * records, on_host * tile
-
-    def _outcome(self, driver: Driver) -> dict[str, Any]:
-        """What a result keeps of an ensemble, over (cell, run)."""
-        program, ensemble, kept = driver.program, driver.ensemble, len(self.checkpoints)
-        stuck, status = ensemble.stuck(), ensemble.state.status.astype(np.int8)
-        if program.has_stop:
-            status[stuck] = Status.UNRESOLVED
-        computed = bool(program.params.jaxpr.eqns)
-        params = jax.vmap(jax.vmap(program.params)) if computed else program.params
-        return {
-            "status": status,
-            "ended_at": ensemble.step.astype(np.int64),
-            "stuck": stuck,
-            "samples": driver.course.samples[:, :kept],
-            "metrics": {name: values[:, :, :kept] for name, values in ensemble.records.items()},
-            "params": jax.tree.map(np.asarray, params(ensemble.state.run)),
-            "opt_state": ensemble.state.run.opt_state,
-        }
-
-    def _join(
-        self, parts: list[Part], outcomes: list[dict[str, Any]], grid: dict[str, np.ndarray]
+    def run(
+        self, parts: list[Part], grid: dict[str, np.ndarray], keep_state: bool = True
     ) -> Result:
-        shape = tuple(len(values) for values in grid.values())
-
-        def stack(*pieces: np.ndarray) -> np.ndarray:
-            whole = pieces[0]
-            if len(pieces) > 1:
-                whole = np.empty((math.prod(shape), *whole.shape[1:]), np.result_type(*pieces))
-                for part, piece in zip(parts, pieces, strict=True):
-                    whole[part.places] = piece
-            return whole.reshape(shape + whole.shape[1:])
-
-        def join_trees(name: str) -> Any:
-            trees = [outcome[name] for outcome in outcomes]
-            if stackable(trees, leading=1):
-                return jax.tree.map(stack, *trees)
-            cells = {
-                place: jax.tree.map(lambda leaf, row=row: leaf[row], tree)
-                for part, tree in zip(parts, trees, strict=True)
-                for row, place in enumerate(part.places)
-            }
-            return PerCell.of([cells[place] for place in sorted(cells)], shape)
-
+        saving = self.execution.snapshot is not None
+        if not (keep_state or saving):
+            parts = [piece for part in parts for piece in part.pieces(len(self.runs))]
+        self.require_memory(parts, sum if keep_state or saving else max)
+        labels = digest([str({name: values.tolist() for name, values in grid.items()})])
+        with self.session(parts, {"kind of call": "runs", "grid": labels}) as session:
+            drivers: Iterable[Driver] = (self.driver(part, session) for part in parts)
+            held = list(drivers) if saving else []
+            session.resume(functools.partial(self._restore, held), lambda: self._contents(held))
+            outcomes = []
+            for part, driver in zip(parts, held or drivers, strict=True):
+                driver.finish()
+                outcomes.append(Outcome.of(driver, part.places, len(self.checkpoints), keep_state))
         return Result(
-            **{
-                name: stack(*(outcome[name] for outcome in outcomes))
-                for name in ("status", "ended_at", "stuck", "samples")
-            },
-            metrics={
-                name: stack(*(outcome["metrics"][name] for outcome in outcomes))
-                for name in outcomes[0]["metrics"]
-            },
+            **join(outcomes, tuple(map(len, grid.values()))),
             checkpoints=self.checkpoints,
             run_indices=np.arange(self.runs.start, self.runs.stop),
             grid=grid,
             steps=self.steps,
             seed=self.seed,
             has_stop=parts[0].program.has_stop,
-            versions=dict(library_versions()),
-            trees={name: join_trees(name) for name in ("params", "opt_state")},
+            versions=library_versions(),
         )
 
+    def session(self, parts: list[Part], settings: dict[str, Any]) -> Session:
+        """`settings` are what a snapshot must match, besides the seed and the code."""
 
-@functools.cache
-def library_versions() -> dict[str, str]:
-    libraries = {
-        name: importlib.import_module(name)
-        for name in ("adasto", "jax", "jaxlib", "optax", "numpy")
-    }
-    return {name: module.__version__ for name, module in libraries.items()}
+        def identity() -> dict[str, Any]:
+            digests = [part.digests() for part in parts]
+            return {
+                "settings": settings | {"seed": self.seed, "first run": self.runs.start},
+                "code": {name: digest(each[name] for each in digests) for name in digests[0]},
+                "size": [len(self.runs), digest([self.marks])],
+            }
+
+        runs = len(self.runs) * sum(len(part.places) for part in parts)
+        return Session(self.execution, runs, identity)
+
+    def driver(self, part: Part, session: Session) -> Driver:
+        """A driver of the part's runs, none of them started."""
+        indices = np.arange(self.runs.start, self.runs.stop, dtype=np.int32)
+        ensemble = Ensemble.unborn(part.program, part.cells, indices, len(self.marks))
+        course = Course.of(part.program, part.cells, self.steps, self.marks)
+        return Driver(part.program, ensemble, course, seed_words(self.seed), session)
+
+    def require_memory(self, parts: list[Part], held: Callable[[Any], int] = sum) -> None:
+        """`held` combines the sizes of the parts' states into what is in memory at once."""
+        placement, states, records, blocks = self.execution.placement(), [], [], []
+        for program, _, _, places in parts:
+            runs = len(places) * len(self.runs)
+            state, record = bytes_per_run(program, len(self.marks))
+            plan = plan_for(program, placement, len(places), len(self.runs), program.has_stop)
+            states.append(runs * state)
+            records.append(runs * (record + 32))
+            blocks.append(plan.layout.width * working_bytes(program, plan.cells, plan.ahead))
+        on_host = (
+            placement.threads * len(placement.devices) * (placement.devices[0].platform == "cpu")
+        )
+        # Parts are joined at the end, and a snapshot or another process's share is read whole.
+        alone = len(parts) == placement.cluster.count == 1 and self.execution.snapshot is None
+        copies, advice = 1 if alone else 2, " or pass keep_state=False" * (len(parts[0].places) > 1)
+        memory.require(
+            {
+                f"the runs' states: lower runs{advice}": copies * held(states),
+                "the records: lower runs, record less or pass record=None": copies * sum(records),
+                "one step's arrays: lower the batch size or the dimension": on_host * max(blocks),
+            }
+        )
+
+    def _contents(self, drivers: list[Driver]) -> Contents:
+        arrays = {
+            f"{number}/{name}": array
+            for number, driver in enumerate(drivers)
+            for name, array in driver.ensemble.arrays().items()
+        }
+        return {"runs": len(self.runs), "checkpoints": self.marks.tolist()}, arrays
+
+    def _restore(self, drivers: list[Driver], saved: Contents) -> None:
+        """The saved study may be a smaller one, with fewer runs or fewer steps."""
+        notes, arrays = saved
+        marks, runs = np.array(notes["checkpoints"]), notes["runs"]
+        if runs > len(self.runs) or marks[-1] > self.steps:
+            raise ValueError(f"it holds a larger study, of {runs:,} runs and {marks[-1]:,} steps")
+        same_horizon, known = marks[-1] == self.steps, self.marks[self.marks <= marks[-1]]
+        if not np.isin(known, marks).all() or (same_horizon and len(known) != len(marks)):
+            raise ValueError("it was recorded at other checkpoints")
+        for number, driver in enumerate(drivers):
+            prefix = f"{number}/"
+            own = {k.removeprefix(prefix): x for k, x in arrays.items() if k.startswith(prefix)}
+            driver.ensemble.restore(own, np.searchsorted(marks, known))
+            if not same_horizon:
+                driver.ensemble.move_horizon(self.steps, np.setdiff1d(marks, known))
+            driver.count_progress()

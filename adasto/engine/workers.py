@@ -4,7 +4,7 @@ import concurrent.futures
 import threading
 import time
 from collections.abc import Callable, Sequence
-from typing import Any, Self
+from typing import Any
 
 import jax
 
@@ -21,6 +21,8 @@ class Workers:
         self.progress = progress
         self.pool = concurrent.futures.ThreadPoolExecutor(cores() + 2, "adasto")
         self.deadline = float("inf")
+        self.writing = threading.Lock()
+        """Held while runs are put back or saved, so that no snapshot holds half of a run."""
         self._halted = threading.Event()
 
     def should_pause(self) -> bool:
@@ -54,9 +56,6 @@ class Workers:
                 future.result()
             self.progress.show()
 
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
+    def close(self) -> None:
         self.pool.shutdown(wait=False)
         self.progress.close()

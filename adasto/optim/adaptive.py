@@ -23,6 +23,33 @@ def adaptive(
     return _lagged(lambda count: -value_at(gamma, count), "gamma", gamma, p, q, eps, w0)
 
 
+def two_time_scale(
+    gamma_theta: Setting,
+    gamma_w: Setting,
+    p: Setting = 1.0,
+    q: Setting = 1.0,
+    *,
+    eps: Setting = 1.0,
+    w0: Setting = 1.0,
+) -> optax.GradientTransformationExtraArgs:
+    """`adaptive` with one step size for θ and another for w. The theorems do not cover it.
+
+    θ' = θ − γ_θ g / sqrt(w + ε)        w' = w + γ_w (p g² − q w)
+    """
+    settings.require_non_negative(gamma_theta=gamma_theta)
+    return _lagged(lambda count: -value_at(gamma_theta, count), "gamma_w", gamma_w, p, q, eps, w0)
+
+
+def scale_by_adaptive(
+    gamma: Setting, p: Setting, q: Setting, *, eps: Setting = 1.0, w0: Setting = 1.0
+) -> optax.GradientTransformationExtraArgs:
+    """The bare form for chains: g / sqrt(w + ε), with no sign and no step for θ.
+
+    Here `gamma` moves w alone. Followed by `optax.scale_by_learning_rate(gamma)` it is `adaptive`.
+    """
+    return _lagged(1.0, "gamma", gamma, p, q, eps, w0)
+
+
 def _lagged(
     step: Any, name: str, gamma: Setting, p: Setting, q: Setting, eps: Setting, w0: Setting
 ) -> optax.GradientTransformationExtraArgs:

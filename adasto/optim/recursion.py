@@ -18,7 +18,7 @@ class AdaptiveState(NamedTuple):
     w: Any
     """The running mean of squared gradients, in float32 or wider."""
     lost: Any
-    """What rounding dropped from `w`, whose late increments are below its last bit."""
+    """What rounding has dropped from `w`, in half its width."""
 
 
 class Rates(NamedTuple):
@@ -54,22 +54,45 @@ def advance(
         dtype = jnp.result_type(grad)
         g = jnp.asarray(grad, jnp.promote_types(dtype, w.dtype))
         fresh = gain * jnp.real(g * jnp.conj(g))
-        owed = fresh - decay * w + lost.astype(w.dtype)
-        new = w + owed
-        # After a fall by many orders of magnitude, what was lost can exceed what is left.
-        square = jnp.maximum(w if lagged else new, 0) + eps
+        new, lost = _accumulate(w, lost, fresh, decay)
+        square = (w if lagged else new) + eps
         if clip:
             square = jnp.maximum(square, fresh)
         if clip or not lagged:  # a zero here means that the gradient is zero too
             square = jnp.maximum(square, jnp.finfo(w.dtype).tiny)
         update = step * g * lax.rsqrt(square)
         kept = dtype if jnp.issubdtype(dtype, jnp.inexact) else w.dtype
-        return update.astype(kept), new, (owed - (new - w)).astype(lost.dtype)
+        return update.astype(kept), new, lost
 
     leaves, structure = jax.tree.flatten(grads, is_leaf=lambda leaf: leaf is None)
     rows = list(map(one, leaves, *map(structure.flatten_up_to, (state.w, state.lost))))
     updates, w, lost = (structure.unflatten(row[k] for row in rows) for k in range(3))
     return updates, AdaptiveState(optax.safe_increment(state.count), w, lost)
+
+
+def _accumulate(
+    w: jax.Array, lost: jax.Array, fresh: jax.Array, decay: jax.Array
+) -> tuple[jax.Array, jax.Array]:
+    """w + fresh − decay·w, compensated: late increments are smaller than the last bit of w.
+
+    Kahan's form needs the old w beside the new, which costs a copy of every parameter. Here the
+    remainder is read off the new w alone, so both arrays are updated in place.
+    """
+
+    def split(w: jax.Array) -> tuple[jax.Array, jax.Array]:
+        """The increment as a whole number of last bits of w, and the rest."""
+        owed = fresh - decay * w + lost.astype(w.dtype)
+        integer, digits = f"uint{8 * w.dtype.itemsize}", jnp.finfo(w.dtype).nmant
+        exponent = lax.bitcast_convert_type(w, integer) >> digits << digits
+        # 1.5 times the power of two below w: it rounds as w does, but breaks ties one way.
+        pivot = lax.bitcast_convert_type(exponent | (1 << (digits - 1)), w.dtype)
+        whole = (pivot + owed) - pivot
+        return whole, owed - whole
+
+    # A fast decay needs no compensation, and its cancellation could take w below 0.
+    new = jnp.where(decay > 0.01, (1 - decay) * w + fresh, w + split(w)[0])
+    new = lax.optimization_barrier(new)
+    return new, split(new)[1].astype(lost.dtype)
 
 
 def transformation(

@@ -1,12 +1,13 @@
 """Schedules."""
 
+import dataclasses
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import optax
 
-from adasto.arguments import is_traced, positive_number, real_number
+from adasto.arguments import is_traced, positive_number, real_number, value_at
 
 
 def power_law(scale: Any, exponent: Any, *, offset: Any = 1) -> optax.Schedule:
@@ -30,3 +31,32 @@ def power_law(scale: Any, exponent: Any, *, offset: Any = 1) -> optax.Schedule:
         return scale * (1 + steps / offset) ** -exponent
 
     return schedule
+
+
+@dataclasses.dataclass(frozen=True)
+class OneMinus:
+    """A schedule that also gives its distance from 1, which float32 would round away."""
+
+    complement: optax.Schedule
+
+    def __call__(self, count: Any) -> Any:
+        return 1 - self.complement(count)
+
+
+def rising_beta2(b: Any, beta: Any) -> OneMinus:
+    """The schedule β₂(n) = 1 − b·n^−β for `classical`, where n = count + 1.
+
+    It is RMSProp at β = 0, and behaves like Adagrad for β ≥ 1.
+    """
+    if not is_traced(b) and not 0 <= real_number("b", b) <= 1:
+        raise ValueError(f"b must lie between 0 and 1, not {b}.")
+    if not is_traced(beta) and real_number("beta", beta) < 0:
+        raise ValueError(f"beta must not be negative, not {beta}.")
+    return OneMinus(power_law(b, beta))
+
+
+def one_minus(setting: Any, count: Any) -> Any:
+    """1 − a number or a schedule, without cancellation where that can be had."""
+    if isinstance(setting, OneMinus):
+        return setting.complement(count)
+    return 1 - value_at(setting, count)

@@ -21,6 +21,14 @@ def require_non_negative(**settings: Any) -> None:
             raise ValueError(f"{name} must not be negative, not {value:g}.")
 
 
+def require_memory(name: str, setting: Any) -> None:
+    """A factor that keeps part of an average. A schedule may start above 1, but a constant not."""
+    require_non_negative(**{name: setting})
+    value = None if callable(setting) else first_value(name, setting)
+    if value is not None and value > 1:
+        raise ValueError(f"{name} must not exceed 1, not {value:g}.")
+
+
 def require_decay_below_one(step_name: str, step: Any, q: Any) -> None:
     first_step, first_q = first_value(step_name, step), first_value("q", q)
     if first_step is not None and first_q is not None and first_step * first_q >= 1:

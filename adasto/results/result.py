@@ -92,6 +92,15 @@ class Result:
         return self.trees[name]
 
 
+def more_runs(first: Result, second: Result) -> Result:
+    """Two results of one study without a grid, as one."""
+    fields = ("status", "ended_at", "stuck", "metrics", "run_indices", "trees")
+    both = ([getattr(result, name) for name in fields] for result in (first, second))
+    joined = dict(zip(fields, jax.tree.map(lambda *x: np.concatenate(x), *both), strict=True))
+    joined["metrics"] = {name: joined["metrics"][name] for name in first.metrics}
+    return dataclasses.replace(first, **joined)
+
+
 def load(path: str | os.PathLike[str], like: Any = None) -> Result:
     """Read a saved result. Loading runs no code from the file and never changes it.
 

@@ -11,3 +11,4 @@ from .rates import rate as rate
 from .stopping import escape_time as escape_time
 from .stopping import stopped as stopped
 from .stopping import survival as survival
+from .tails import TailEstimate as TailEstimate

@@ -35,7 +35,7 @@ def share(hits: Any, runs: int, confidence: float, *, unknown: Any = 0, **about:
     return Estimate(value, low, high, confidence, runs, **about)
 
 
-def bounds(hits: Any, runs: int, confidence: float) -> tuple[Any, Any]:
+def bounds(hits: Any, runs: Any, confidence: float) -> tuple[Any, Any]:
     """The Clopper–Pearson interval: quantiles of two beta laws."""
     low = scipy.special.betaincinv(hits, runs - hits + 1, tail(confidence))
     high = scipy.special.betainccinv(hits + 1, runs - hits, tail(confidence))

@@ -87,12 +87,16 @@ class Estimate:
         return f"{number(value)} [{number(low)}, {number(high)}]" + "".join(f", {x}" for x in notes)
 
     def __repr__(self) -> str:
+        return self.table(_ROWS_SHOWN)
+
+    def table(self, most: int | None = None) -> str:
+        """One line per entry, for all of them or for the first `most`."""
         within = f" of {self.horizon:,} steps" if self.horizon else ""
         method = f"{100 * self.confidence:.6g}% interval, {self.runs:,} runs{within}"
         if not self.coords:
             return f"{self.name}: {self.text()} ({method})"
         size = np.size(self.value)
-        shown = [np.unravel_index(k, np.shape(self.value)) for k in range(min(size, _ROWS_SHOWN))]
+        shown = [np.unravel_index(k, np.shape(self.value)) for k in range(min(size, most or size))]
         rows = [f"  {cell_label(self.coords, index)}: {self.text(index)}" for index in shown]  # pyright: ignore
         if size > len(rows):
             failed = np.any(self.diverged) or np.any(self.unresolved)

@@ -1,0 +1,76 @@
+"""A user's grid, checked and cut into the parts that share a compiled program."""
+
+import dataclasses
+import itertools
+import math
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from adasto.results.layout import check_name
+
+_MOST_CELLS = 10_000_000
+
+
+@dataclasses.dataclass(frozen=True)
+class Axis:
+    labels: np.ndarray
+    """What a result shows."""
+    values: list[Any]
+    """What `build` receives."""
+    traced: bool
+
+
+def read_axes(grid: Any) -> dict[str, Axis]:
+    if not isinstance(grid, Mapping) or not grid:
+        raise TypeError(f"grid must be a dict of name: values, with at least one axis: {grid!r}.")
+    axes = {name: _axis(name, values) for name, values in grid.items()}
+    if (cells := math.prod(len(axis.values) for axis in axes.values())) > _MOST_CELLS:
+        raise ValueError(f"The grid has {cells:,} cells, and the limit is {_MOST_CELLS:,}.")
+    return axes
+
+
+def groups(
+    axes: dict[str, Axis],
+) -> Iterator[tuple[dict[str, Any], dict[str, np.ndarray], np.ndarray]]:
+    """For each choice of the static axes: it, the traced values of its cells, and their places."""
+    shape = tuple(len(axis.values) for axis in axes.values())
+    places = np.arange(math.prod(shape)).reshape(shape)
+    traced = {name: axis.labels for name, axis in axes.items() if axis.traced}
+    columns = dict(
+        zip(traced, map(np.ravel, np.meshgrid(*traced.values(), indexing="ij")), strict=True)
+    )
+    choices = [[slice(None)] if axis.traced else range(len(axis.values)) for axis in axes.values()]
+    for index in itertools.product(*choices):
+        pairs = zip(axes.items(), index, strict=True)
+        fixed = {name: axis.values[k] for (name, axis), k in pairs if isinstance(k, int)}
+        yield fixed, columns, np.ravel(places[index])
+
+
+def _axis(name: str, given: Any) -> Axis:
+    check_name("an axis", name)
+    if isinstance(given, Mapping):
+        return Axis(_axis(name, list(given)).labels, list(given.values()), traced=False)
+    if isinstance(given, str) or not np.iterable(given):
+        given = [given]
+    values = [_plain(value) for value in (sorted(given) if isinstance(given, set) else given)]
+    kinds = set(map(type, values))
+    if not values:
+        raise ValueError(f"The axis {name!r} has no values.")
+    if not (kinds <= {int, float} or kinds in ({str}, {bool})):
+        raise TypeError(
+            f"The axis {name!r} must hold only numbers, only strings or only booleans. "
+            "Give other objects as a dict of label: object."
+        )
+    labels = np.array(values)
+    if len(np.unique(labels)) < len(labels) or (float in kinds and np.isnan(labels).any()):
+        raise ValueError(f"The axis {name!r} holds NaN, or a value twice: {values}.")
+    return Axis(labels, labels.tolist(), traced=float in kinds)
+
+
+def _plain(value: Any) -> Any:
+    if getattr(value, "shape", None) != ():
+        return value
+    # A float32 0.1 is labelled 0.1, and not 0.10000000149.
+    return float(str(np.float32(value))) if value.dtype == np.float32 else value.item()

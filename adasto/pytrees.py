@@ -1,0 +1,18 @@
+"""Finding one kind of state inside an optimizer's state."""
+
+from typing import Any
+
+import jax
+
+
+def nodes(tree: Any, kind: type) -> list[Any]:
+    """The outermost subtrees of a given type."""
+    found = jax.tree.leaves(tree, is_leaf=lambda node: isinstance(node, kind))
+    return [node for node in found if isinstance(node, kind)]
+
+
+def only_node(opt_state: Any, kind: type, made_by: str) -> Any:
+    found = nodes(opt_state, kind)
+    if len(found) != 1:
+        raise ValueError(f"The optimizer must contain exactly one {made_by}, not {len(found)}.")
+    return found[0]

@@ -1,0 +1,131 @@
+"""The commands, as typed."""
+
+import json
+import shlex
+import subprocess
+import sys
+
+import pytest
+
+import adasto
+from adasto.cli.main import main
+
+SMALL = "--runs 200 --steps 3e2"
+
+
+@pytest.fixture
+def command(capsys, monkeypatch, tmp_path):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", list(sys.path))
+
+    def run(line):
+        monkeypatch.setattr(sys, "argv", ["adasto", *shlex.split(line)])
+        with pytest.raises(SystemExit) as ended:
+            main()
+        out, err = capsys.readouterr()
+        if ended.value.code:
+            return ended.value.code, err
+        return json.loads(out, parse_constant=pytest.fail) if "--json" in line else out
+
+    return run
+
+
+def test_escape_by_default(tmp_path):
+    ran = subprocess.run(
+        [sys.executable, "-m", "adasto", "escape"],
+        cwd=tmp_path,
+        capture_output=True,
+        text=True,
+        check=True,
+    )
+    for part in (
+        "10,000 runs",
+        "escaped (loss below 0.875): 1 [0.9996",
+        "50%: ",
+        "left minimum: 0.5",
+        "Throughput",
+    ):
+        assert part in ran.stdout
+    assert (tmp_path / "escape.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_escape_with_no_noise_and_with_a_users_own_code(command, tmp_path):
+    still = command(f"escape -p well,sigma=0 {SMALL} --json")
+    assert (still["escaped"]["value"], still["escape_time"]["50%"]["value"]) == (0, None)
+    (tmp_path / "mine.py").write_text(
+        "import adasto, optax\n"
+        "hill = adasto.Problem(lambda p: -p['x'] ** 2, {'x': 0}, adasto.noise.uniform(0.1))\n"
+        "def plain(rate): return optax.sgd(rate)\n"
+    )
+    own = command(f"escape -p mine:hill -o mine.py:plain,rate=0.02 {SMALL} --json --save own.nc")
+    assert own["escaped"]["value"] == 1
+    shown = command("show own.nc --json --figure own.svg")
+    assert shown["median_step"]["value"] == own["escape_time"]["50%"]["value"]
+
+
+def test_converge_agrees_with_the_library(command):
+    found = command(
+        "converge -p quadratic,dim=3 -o sgd,learning_rate=0.1 --delta 0.2 --save c.nc "
+        f"{SMALL} --json"
+    )
+    assert found["loss"]["value"] == adasto.stats.mean(adasto.load("c.nc"), step=300).value
+    assert found["staying"]["value"][0] == 0 < found["staying"]["value"][-2]
+    assert "exponent of mean grad_norm_sq" in command(f"converge {SMALL} --figure c.png")
+    assert "mean loss" in command("show c.nc")
+
+
+def test_sweep(command):
+    found = command(
+        "sweep -g sigma=1e-4:1:3:log -g optimizer=adaptive,sgd --measure escape-time "
+        f"{SMALL} --json --figure s.png"
+    )
+    assert found["estimate"]["coords"] == {
+        "sigma": [1e-4, 0.01, 1],
+        "optimizer": ["adaptive", "sgd"],
+    }
+    adaptive = [row[0] for row in found["estimate"]["value"]]
+    assert adaptive == sorted(adaptive, reverse=True)
+    assert "beta=0.8, s=0.5: " in command(f"sweep -g beta=0.6,0.8 -g s=0:0.5:2 {SMALL} --save s.nc")
+    command("show s.nc --figure s.pdf")
+
+
+def test_compare_and_check(command):
+    found = command(f"compare annealed sgd,learning_rate=1e-4 {SMALL} --json --figure c.png")
+    assert found["difference"]["high"] < 0
+    assert found["first_lower"]["value"] == 1
+    verdict = command("check --beta 2/3 --r 0.6 --s 1/6 --json")
+    assert (verdict["avoids_traps"], verdict["trap_avoidance"]["basis"]) == (True, "derived")
+    assert "not covered" in command("check --beta 0.5 --r 0.5")
+
+
+@pytest.mark.parametrize("name", ["", "escape", "converge", "sweep", "compare", "show", "check"])
+def test_help(command, name):
+    assert "Usage: adasto" in command(f"{name} --help")
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("escape -p nowhere", "Choose from"),
+        ("escape -o adamm", "no optimizer 'adamm'"),
+        ("escape -p well,dimension=3", "has no setting dimension"),
+        ("escape -p well,3", "name=value"),
+        ("escape -p absent:x", "No module named 'absent'"),
+        ("escape -p mlp", "fixed start"),
+        ("escape --runs 0", "runs must be at least 1"),
+        ("escape --runs many", "--runs"),
+        ("escape --figure missing/x.png", "does not exist"),
+        ("escape --figure x.nc", "must end in"),
+        ("converge --runs 1e9 -p well,dim=1000", "lower runs"),
+        ("sweep -g speed=1,2", "Nothing has a setting speed"),
+        ("sweep -g beta=0:1", "first:last:count"),
+        ("show absent.nc", "absent.nc"),
+        ("check --beta x --r 1", "--beta"),
+        ("frobnicate", "No such command"),
+    ],
+)
+def test_errors_take_one_line(command, line, message):
+    code, err = command(line)
+    assert code != 0
+    assert message in err
+    assert err.count("\n") == 1
