@@ -15,7 +15,7 @@ STEPS = [10, 100, 400, 1000]
 def test_one_in_ten_billion():
     truth = linear_survival(1000)
     np.testing.assert_allclose(truth[STEPS], [0.23510, 1.0363e-3, 5.560e-7, 1.326e-10], rtol=5e-4)
-    found = tail_probability(**linear_escape(), steps=1000, runs=50_000, confidence=0.99)
+    found = tail_probability(**linear_escape(), steps=1000, runs=200_000, confidence=0.99)
     assert 0.8 * found.value < found.low < truth[1000] < found.high < 1.2 * found.value
     np.testing.assert_allclose(found.curve.value, truth[found.curve.coords["step"]], rtol=0.1)
 

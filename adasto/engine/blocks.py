@@ -11,11 +11,20 @@ from adasto.engine.plan import Plan, even_share
 
 
 class Block(NamedTuple):
-    """A rectangle of the ensemble, of which the `active` runs are all at one step."""
+    """A rectangle of the ensemble, of which only the `active` runs count."""
 
     cells: np.ndarray
     runs: np.ndarray
     active: np.ndarray
+
+    def by_step(self, steps: np.ndarray, wanted: np.ndarray) -> Iterator[tuple[int, "Block"]]:
+        """The same rectangle once for each step that its wanted runs are at, with those active."""
+        rows = slice(self.cells[0], self.cells[-1] + 1)
+        left, at = self.active & wanted[rows].take(self.runs, 1), steps[rows].take(self.runs, 1)
+        while left.any():
+            step = int(at.flat[np.argmax(left)])
+            yield step, self._replace(active=left & (at == step))
+            left = left & (at != step)
 
     def take(self, tree: Any, shape: tuple[int, int]) -> Any:
         """A copy in a kernel's shape. Repeats of real runs fill it, and their results go unused."""
@@ -41,18 +50,15 @@ class Block(NamedTuple):
             array[target] = np.asarray(value)[source]
 
 
-def cover(chosen: np.ndarray, steps: np.ndarray, plan: Plan, threads: int) -> Iterator[Block]:
-    """Cover the chosen runs with full tiles, in blocks that the threads can share evenly."""
-    groups = range(0, len(chosen), plan.cells)
+def cover(members: np.ndarray, plan: Plan, threads: int) -> Iterator[Block]:
+    """Cover some runs with full tiles, in blocks that the threads can share evenly."""
+    groups = range(0, len(members), plan.cells)
     width, sharers = plan.layout.width * plan.devices, math.ceil(threads / len(groups))
     for first in groups:
-        cells = np.arange(first, min(first + plan.cells, len(chosen)))
-        left, at = chosen[cells], steps[cells]
-        while left.any():
-            active = left & (at == at.flat[np.argmax(left)])
-            left &= ~active
-            runs = np.flatnonzero(active.any(axis=0))
-            size = width * even_share(math.ceil(len(runs) / width), plan.tiles, sharers)
-            for start in range(0, len(runs), size):
-                some = runs[start : start + size]
-                yield Block(cells, some, active[:, some])
+        cells = np.arange(first, min(first + plan.cells, len(members)))
+        active = members[first : first + plan.cells]
+        runs = np.flatnonzero(active.any(axis=0))
+        size = width * even_share(max(1, math.ceil(len(runs) / width)), plan.tiles, sharers)
+        for start in range(0, len(runs), size):
+            some = runs[start : start + size]
+            yield Block(cells, some, active[:, some])

@@ -103,7 +103,11 @@ def _sharded(
 def _options(platform: str) -> dict[str, Any]:
     if platform != "cpu":
         return {}
-    options: dict[str, Any] = {"xla_cpu_prefer_vector_width": 512}
+    options: dict[str, Any] = {
+        "xla_cpu_prefer_vector_width": 512,
+        # Approximate roots would make a run's last bits depend on its place in a tile.
+        "xla_cpu_enable_platform_dependent_math": False,
+    }
     if jax.__version_info__ < (0, 11):  # its new emitters do not vectorise these loops
         options["xla_cpu_use_fusion_emitters"] = False
     return options

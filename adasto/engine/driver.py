@@ -4,7 +4,6 @@ import dataclasses
 import functools
 import math
 import time
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -34,6 +33,8 @@ class Driver:
     course: Course
     seed: np.ndarray
     session: Session
+    planned_runs: int
+    """The number of runs that the blocks are shaped for."""
 
     def finish(self) -> None:
         """Take every run to its end or to the horizon."""
@@ -54,7 +55,7 @@ class Driver:
         while True:
             behind = ensemble.running & (ensemble.step < target) & own[None]
             if behind.any() and not self.session.workers.should_pause():
-                self._round(behind, target)
+                self._round(behind, own[None], target)
             elif not self.session.meet(bool(behind.any()), list(ensemble.arrays().values())):
                 return
 
@@ -65,14 +66,32 @@ class Driver:
         done = np.sum(reached / course.effort[-1]) + np.sum(~ensemble.running)
         self.session.workers.progress.add(done / self.session.cluster.count)
 
-    def _round(self, behind: np.ndarray, target: int) -> None:
-        guard = self.ensemble.suspect | self.program.has_stop
+    def _round(self, behind: np.ndarray, own: np.ndarray, target: int) -> None:
+        """Pack the runs that are behind and take them to a common goal, or go on doing so.
+
+        A round keeps its members through a pause and a snapshot. Each run so keeps its place in
+        its tile, on which the compiler may let its last bits depend.
+        """
+        ensemble = self.ensemble
+        guard = ensemble.suspect | self.program.has_stop
         guarded = not (behind & ~guard).any()
-        kernel = self._kernel(guarded)
-        end = min(target, self._round_end(kernel, behind)) if guarded else target
-        chosen = behind & (guard == guarded) & (self.ensemble.step < end)
-        task = functools.partial(self._travel, kernel, end)
-        self._each_block(task, kernel, chosen, self.ensemble.step)
+        kernel, goals, wanted = (
+            self._kernel(guarded),
+            ensemble.goal[..., int(guarded)],
+            behind & (guard == guarded),
+        )
+        if (under_way := wanted & (ensemble.step < goals)).any():
+            end = int(goals[under_way].min())
+        else:
+            end = min(target, self._round_end(kernel, wanted)) if guarded else target
+            goals[wanted & (ensemble.step < end)] = end
+        wanted &= ensemble.step < end
+        tasks = [
+            functools.partial(self._travel, kernel, piece, step, min(end, target))
+            for block in cover((goals == end) & own, kernel.plan, self.session.placement.threads)
+            for step, piece in block.by_step(ensemble.step, wanted)
+        ]
+        self.session.run(tasks)
 
     def _round_end(self, kernel: CompiledKernel, behind: np.ndarray) -> int:
         """A fixed rule, not the clock, so that the same call always packs the same way."""
@@ -84,7 +103,7 @@ class Driver:
         return step + max(step // 4, int(_ROUND_WORK / (kernel.step_work * runs)), _ROUND_STEPS)
 
     def _kernel(self, guarded: bool) -> CompiledKernel:
-        cells, runs = self.ensemble.step.shape
+        cells, runs = len(self.ensemble.step), self.planned_runs
         plan = plan_for(self.program, self.session.placement, cells, runs, guarded)
         known, key = self.program.kernels, (plan, guarded, self.session.placement.devices)
         if key not in known:
@@ -93,13 +112,6 @@ class Driver:
                 kernel, self.session.placement.devices, self.session.workers.pool
             )
         return known[key]
-
-    def _each_block(
-        self, task: Callable[[Block], None], kernel: CompiledKernel, chosen: Any, steps: Any
-    ) -> None:
-        threads = self.session.placement.threads
-        blocks = cover(chosen, steps, kernel.plan, threads)
-        self.session.workers.run([functools.partial(task, block) for block in blocks], threads)
 
     def _load(self, kernel: CompiledKernel, block: Block, unborn: bool) -> tuple[Any, Any]:
         """The cells' settings and the runs' state, as a kernel takes them."""
@@ -115,11 +127,10 @@ class Driver:
         state.status[idle] = IDLE
         return cells, state
 
-    def _travel(self, kernel: CompiledKernel, target: int, block: Block) -> None:
+    def _travel(self, kernel: CompiledKernel, block: Block, first: int, target: int) -> None:
         """Advance a block a fraction of a second at a time, keeping it on the device."""
         ensemble, course, progress = self.ensemble, self.course, self.session.workers.progress
-        cell, run = np.unravel_index(np.argmax(block.active), block.active.shape)
-        first = step = int(ensemble.step[block.cells[cell], block.runs[run]])
+        step = first
         tiles = min(kernel.plan.tiles, math.ceil(len(block.runs) / kernel.plan.layout.width))
         cells, state = self._load(kernel, block, step == UNBORN)
         kernel.advance.compiled.result()  # the clock below must not count the compiler
@@ -172,7 +183,8 @@ class Driver:
                 array[place] = np.where(mask, frozen, array[place])
 
         self.session.workers.deadline = math.inf  # these tasks cannot be taken up again
-        self._each_block(fill, kernel, ~ensemble.running, np.zeros_like(ensemble.step))
+        blocks = cover(~ensemble.running, kernel.plan, self.session.placement.threads)
+        self.session.run([functools.partial(fill, block) for block in blocks])
 
 
 def _adjust_stride(kernel: CompiledKernel, effort: float, seconds: float) -> None:

@@ -26,6 +26,8 @@ class Ensemble:
     records: dict[str, np.ndarray]
     suspect: np.ndarray
     """Runs that diverged somewhere past their step, which the guarded kernel must find."""
+    goal: np.ndarray
+    """The end of a run's latest round, over a last axis of (unguarded, guarded)."""
 
     @classmethod
     def unborn(
@@ -39,7 +41,14 @@ class Ensemble:
         state = zeros(program.types)
         state.run.step[...] = UNBORN
         records = {name: zeros(like, checkpoints) for name, like in program.columns.items()}
-        return cls(cells, indices, state, records, np.zeros(shape, bool))
+        return cls(
+            cells,
+            indices,
+            state,
+            records,
+            np.zeros(shape, bool),
+            np.full((*shape, 2), UNBORN, np.int32),
+        )
 
     @property
     def step(self) -> np.ndarray:
@@ -58,7 +67,7 @@ class Ensemble:
         leaves = jax.tree.leaves_with_path(self.state)
         state = {f"state{jax.tree_util.keystr(path)}": leaf for path, leaf in leaves}
         records = {f"records/{name}": values for name, values in self.records.items()}
-        return records | state | {"suspect": self.suspect}
+        return records | state | {"suspect": self.suspect, "goal": self.goal}
 
     def restore(self, saved: dict[str, np.ndarray], columns: np.ndarray) -> None:
         """Take over saved runs. `columns` picks, of their checkpoints, our first ones."""
@@ -86,6 +95,7 @@ class Ensemble:
 
     def restart(self, runs: np.ndarray) -> None:
         self.step[runs], self.state.status[runs], self.suspect[runs] = UNBORN, RUNNING, False
+        self.goal[runs] = UNBORN
 
     def _any_coordinate(self, test: Any) -> np.ndarray:
         """Whether the motion flags of any coordinate of a run pass a test."""
@@ -120,4 +130,4 @@ def count_cells(cells: dict[str, np.ndarray]) -> int:
 
 def bytes_per_run(program: Program, checkpoints: int) -> tuple[int, int]:
     """What one run takes on the host: its state, and its records."""
-    return tree_bytes(program.types) + 1, checkpoints * tree_bytes(program.columns)
+    return tree_bytes(program.types) + 9, checkpoints * tree_bytes(program.columns)

@@ -16,6 +16,8 @@ from adasto.engine.record import Metric, Running
 from adasto.engine.step import Stepper
 from adasto.problems.oracle import Observation
 
+_ADDRESS = re.compile("0x[0-9a-f]{6}")
+
 
 def code_digests(
     program: Program,
@@ -77,29 +79,36 @@ def digest(tokens: Any) -> str:
     return total.hexdigest()
 
 
-def _tokens(jaxpr: Any) -> Iterator[Any]:
-    yield from getattr(jaxpr, "consts", ())
-    jaxpr = getattr(jaxpr, "jaxpr", jaxpr)
-    numbers = {var: k for k, var in enumerate([*jaxpr.constvars, *jaxpr.invars])}
+def _tokens(closed: Any) -> Iterator[Any]:
+    """What the outputs depend on, with variables numbered in order."""
+    jaxpr = getattr(closed, "jaxpr", closed)
+    consts = dict(zip(jaxpr.constvars, getattr(closed, "consts", ()), strict=False))
+    numbers = {var: k for k, var in enumerate(jaxpr.invars)}
 
     def atoms(items: Any) -> Iterator[Any]:
         for atom in items:
             yield str(atom.aval)
-            yield atom.val if type(atom) is core.Literal else str(numbers[atom])
+            if type(atom) is core.Literal or atom in consts:
+                yield atom.val if type(atom) is core.Literal else consts[atom]
+            else:
+                yield str(numbers.setdefault(atom, len(numbers)))
 
-    for equation in jaxpr.eqns:
+    for equation in _needed(jaxpr):
         yield equation.primitive.name
-        yield from atoms(equation.invars)
+        yield from atoms([*equation.invars, *equation.outvars])
         for name, value in sorted(equation.params.items()):
             if list(core.jaxprs_in_params({name: value})):
-                closed = value if isinstance(value, tuple) else [value]
-                yield from (token for each in closed for token in _tokens(each))
-            elif (
-                name != "name"
-                and not callable(value)
-                and not re.search(r"0x[0-9a-f]{6}", repr(value))
-            ):
+                for inner in value if isinstance(value, tuple) else [value]:
+                    yield from _tokens(inner)
+            elif name != "name" and not callable(value) and not _ADDRESS.search(repr(value)):
                 yield f"{name}={value!r}"
-        for var in equation.outvars:
-            numbers[var] = len(numbers)
     yield from atoms(jaxpr.outvars)
+
+
+def _needed(jaxpr: Any) -> list[Any]:
+    equations, live = [], set(map(id, jaxpr.outvars))
+    for equation in reversed(jaxpr.eqns):
+        if not live.isdisjoint(map(id, equation.outvars)):
+            equations.append(equation)
+            live.update(map(id, equation.invars))
+    return equations[::-1]

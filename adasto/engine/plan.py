@@ -65,6 +65,8 @@ def plan_for(program: Program, placement: Placement, cells: int, runs: int, guar
     most = min(most, max(1, 2**24 // program.measure.cost.largest))
     grain = 1 if not runs_last else _VECTOR_RUNS if runs > 32 * threads else 32
     width = grain * even_share(math.ceil(runs / grain), max(1, most // grain), threads)
+    if not runs_last:  # XLA picks its routines by size, and they round differently
+        width = min(most, 2 ** math.ceil(math.log2(width)))
     slots = _slots(program, cells_together * width, 2**24, 16 if guarded else 64)
     per_tile = (
         cells_together * width * (tree_bytes(program.types) + slots * tree_bytes(program.columns))

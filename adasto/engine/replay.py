@@ -11,6 +11,7 @@ from adasto.engine.study import Study
 from adasto.problems.problem import Problem
 from adasto.results.result import Result
 
+_TYPICAL_RUNS = 256
 _TRAJECTORY = {"params": lambda state: state.params, **Record().metrics}
 
 
@@ -32,5 +33,5 @@ def replay(
     index = whole_number("run", run, least=0)
     record = record or Record(_TRAJECTORY, at=range(whole_number("steps", steps, most=10**8) + 1))
     study = Study.of(steps, 1, seed, record, execution)
-    study = dataclasses.replace(study, runs=range(index, index + 1))
+    study = dataclasses.replace(study, runs=range(index, index + 1), planned_runs=_TYPICAL_RUNS)
     return study.run([single_part(problem, optimizer, stop, record)], {})

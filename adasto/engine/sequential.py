@@ -63,7 +63,10 @@ def simulate_until(
         return Sequential(dataclasses.replace(estimate, confidence=confidence), result, narrow)
 
     def run(start: int, stop: int) -> Result:
-        return dataclasses.replace(study, runs=range(start, stop)).run(parts, {})
+        planned = max(stop - start, 8 * _FIRST_LOOK)  # so that the small looks compile once
+        return dataclasses.replace(study, runs=range(start, stop), planned_runs=planned).run(
+            parts, {}
+        )
 
     found = look(run(0, sizes[0]))
     for size in sizes[1:]:

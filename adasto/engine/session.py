@@ -64,6 +64,9 @@ class Session:
             self._contents = contents
         self._next_save = time.monotonic() + _PAUSE_SECONDS
 
+    def run(self, tasks: Sequence[Callable[[], None]]) -> None:
+        self.workers.run(tasks, self.placement.threads)
+
     def meet(self, busy: bool, arrays: Sequence[np.ndarray]) -> bool:
         """Called when the workers pause or finish. Says whether any process has work left.
 

@@ -55,6 +55,8 @@ class Study:
     seed: int
     checkpoints: np.ndarray
     execution: Execution
+    planned_runs: int
+    """What blocks are shaped for. The same shapes round the same way."""
 
     @classmethod
     def of(cls, steps: Any, runs: Any, seed: Any, record: Any, execution: Any) -> "Study":
@@ -65,7 +67,7 @@ class Study:
         steps, runs = whole_number("steps", steps), range(whole_number("runs", runs))
         seed_words(seed)
         checkpoints = record.checkpoints(steps) if record else np.zeros(0, np.int64)
-        return cls(steps, runs, int(seed), checkpoints, execution)
+        return cls(steps, runs, int(seed), checkpoints, execution, len(runs))
 
     @functools.cached_property
     def marks(self) -> np.ndarray:
@@ -118,7 +120,9 @@ class Study:
         indices = np.arange(self.runs.start, self.runs.stop, dtype=np.int32)
         ensemble = Ensemble.unborn(part.program, part.cells, indices, len(self.marks))
         course = Course.of(part.program, part.cells, self.steps, self.marks)
-        return Driver(part.program, ensemble, course, seed_words(self.seed), session)
+        return Driver(
+            part.program, ensemble, course, seed_words(self.seed), session, self.planned_runs
+        )
 
     def require_memory(self, parts: list[Part], held: Callable[[Any], int] = sum) -> None:
         """`held` combines the sizes of the parts' states into what is in memory at once."""
@@ -126,7 +130,7 @@ class Study:
         for program, _, _, places in parts:
             runs = len(places) * len(self.runs)
             state, record = bytes_per_run(program, len(self.marks))
-            plan = plan_for(program, placement, len(places), len(self.runs), program.has_stop)
+            plan = plan_for(program, placement, len(places), self.planned_runs, program.has_stop)
             states.append(runs * state)
             records.append(runs * (record + 32))
             blocks.append(plan.layout.width * working_bytes(program, plan.cells, plan.ahead))

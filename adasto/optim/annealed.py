@@ -52,7 +52,8 @@ def annealed(
         count = moments.count
         decay = _FIRST_DECAY * fall(count)
         step = -value_at(learning_rate, count) * fall(count)
-        rates = recursion.Rates(step, decay * fading(count), decay, _EPS * scale)
+        # `abs` keeps LLVM from fusing this product into w + ε for some runs of a tile only.
+        rates = recursion.Rates(step, decay * fading(count), decay, jnp.abs(_EPS * scale))
         updates, moments = recursion.advance(updates, moments._replace(w=w), rates, clip=True)
         return updates, AnnealedState(moments, scale)
 
