@@ -1,7 +1,7 @@
 # Each target builds what it needs in .venv. Pass options with ARGS="...".
 BIN := .venv/bin
 
-.PHONY: run test lint bench
+.PHONY: run test lint bench experiments accelerator-check
 
 run: .venv/.base
 	$(BIN)/adasto escape $(ARGS)
@@ -17,6 +17,13 @@ lint: .venv/.dev
 
 bench: .venv/.bench
 	$(BIN)/python -m experiments.benchmarks $(ARGS)
+
+experiments: .venv/.base
+	$(BIN)/python -m experiments $(ARGS)
+
+# An accelerator's JAX is usually installed already, perhaps with no network to get another.
+accelerator-check:
+	$(or $(PYTHON),python3) -m experiments.benchmarks.accelerator $(ARGS)
 
 .venv/.base: pyproject.toml
 	sh scripts/make_environment.sh

@@ -1,14 +1,18 @@
-"""Print the benchmark's tables. Arguments keep only the rows whose names hold one of them."""
+"""Print the benchmark's tables. Arguments keep the groups, or the races, whose names hold one."""
 
 import sys
 
-from experiments.benchmarks import cases, races
+from experiments.benchmarks import cases, chores, races
 from experiments.benchmarks.timing import machine, print_table
 
 
-def wanted(name: str) -> bool:
-    return not sys.argv[1:] or any(word in name for word in sys.argv[1:])
+def wanted(*names: str) -> bool:
+    return not sys.argv[1:] or any(word in name for word in sys.argv[1:] for name in names)
 
 
 print(machine(), end="\n\n")
-print_table(races.HEADER, (race.row() for race in cases.goals() if wanted(race.name)))
+for group in (cases.goals, cases.optimizers, cases.shapes, cases.features):
+    if chosen := [race for race in group() if wanted(group.__name__, race.name)]:
+        print_table(races.HEADER, (race.row() for race in chosen))
+if jobs := [job for job in chores.ALL if wanted("chores", job.__name__)]:
+    print_table(chores.HEADER, (row for job in jobs for row in job()))

@@ -4,7 +4,9 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
+import optax
 
 import adasto
 from experiments.benchmarks import peers
@@ -79,3 +81,106 @@ def goals() -> Iterator[Race]:
         1000,
         goal=2,
     )
+    yield additive("32-cell sweep, d = 2", 2, 1024, 4000, cells=np.linspace(0.05, 0.2, 32), goal=8)
+    yield early_stopping()
+
+
+def early_stopping() -> Race:
+    """Runs leave a noisy bowl at a steady rate: half of them by a tenth of the horizon."""
+    return additive(
+        "early stopping, d = 2",
+        2,
+        8192,
+        16_000,
+        optimizer=lambda: optax.sgd(0.05),
+        loss=work.log_cosh,
+        stop=lambda x: jnp.abs(x[0]) > 0.515,
+        goal=20,
+    )
+
+
+def optimizers() -> Iterator[Race]:
+    def clipped() -> Any:
+        return optax.chain(optax.clip_by_global_norm(1.0), optax.adam(0.01))
+
+    for dim, runs, steps, goal in ((2, 4096, 8000, 10), (16, 4096, 1000, 8), (256, 256, 1000, 5)):
+        size: Any = (dim, runs, steps)
+        yield additive(f"Adam, d = {dim}", *size, optimizer=lambda: optax.adam(0.01), goal=goal)
+        yield additive(
+            f"RMSProp, d = {dim}", *size, optimizer=lambda: optax.rmsprop(0.01), goal=goal
+        )
+    yield additive("annealed, d = 2", 2, 4096, 8000, optimizer=adasto.annealed, goal=10)
+    yield additive("clipped Adam, d = 16", 16, 4096, 1000, optimizer=clipped)
+
+
+def shapes() -> Iterator[Race]:
+    for dim, runs, steps, goal in (
+        (1, 5000, 13_001, 8),
+        (3, 3000, 7001, 8),
+        (20, 1000, 3001, 8),
+        (300, 200, 1001, 5),
+    ):
+        yield additive(f"log-cosh loss, d = {dim}", dim, runs, steps, loss=work.log_cosh, goal=goal)
+    yield additive("coupled chain, d = 20", 20, 1000, 3001, loss=work.chain, goal=8)
+    yield additive("d = 10,000", 10_000, 30, 300)
+    yield additive("10 runs, d = 2", 2, 10, 1_000_000)
+    yield additive("10 runs, d = 100", 100, 10, 50_000)
+    yield logistic("10 runs, logistic regression", 10, 100_000)
+    yield additive("a million runs, d = 2", 2, 1_000_000, 30)
+    leaves = tuple(np.zeros((), np.float32) for _ in range(60))
+    yield additive("60 scalar leaves", leaves, 1000, 1000, loss=work.over_leaves)
+
+
+def features() -> Iterator[Race]:
+    size: Any = (2, 4096, 4000)
+    laws, root = adasto.noise, np.array([[1, 0.5], [0.5, 1]], np.float32)
+
+    def uniform(key: jax.Array, shape: Any, dtype: Any) -> jax.Array:
+        return jax.random.uniform(key, shape, dtype, -(3**0.5), 3**0.5)
+
+    def student(key: jax.Array, shape: Any, dtype: Any) -> jax.Array:
+        """Bailey's method, which is many times faster than `jax.random.t`."""
+        u, v = jax.random.uniform(key, (2, *shape), dtype)
+        return jnp.sqrt(5 * ((1 - u) ** -0.4 - 1)) * jnp.cos(2 * jnp.pi * v)
+
+    def correlated(*args: Any) -> jax.Array:
+        return jax.random.normal(*args) @ root
+
+    def laplace(key: jax.Array, x: jax.Array) -> jax.Array:
+        return jax.random.laplace(key, x.shape)
+
+    yield additive("uniform noise", *size, noise=laws.uniform(), law=uniform)
+    yield additive("Rademacher noise", *size, noise=laws.rademacher(), law=jax.random.rademacher)
+    yield additive("Student-t noise", *size, noise=laws.student_t(df=5), law=student)
+    yield additive(
+        "correlated noise", *size, noise=laws.gaussian(covariance=root @ root), law=correlated
+    )
+    yield additive("a user's noise", *size, noise=laws.custom(laplace), law=jax.random.laplace)
+    yield additive("float64", *size, optimizer=lambda: optax.adam(0.01), x64=True)
+    yield additive("a stop that never fires", *size, stop=lambda x: x[0] > 99)
+    yield additive("default recording, none in the peer", *size, record=adasto.Record())
+    yield sampler()
+    yield growing_batch()
+
+
+def sampler() -> Race:
+    def loss(w: jax.Array, x: jax.Array) -> jax.Array:
+        return jnp.mean((x[:, :-1] @ (w - 1) + x[:, -1]) ** 2)
+
+    def draw(key: jax.Array, leading: tuple[int, ...]) -> jax.Array:
+        return jax.random.normal(key, (*leading, 4, 6))
+
+    init = np.zeros(5, np.float32)
+    problem = adasto.Problem.from_sampler(loss, init, lambda key: jax.random.normal(key, (6,)), 4)
+    task = peers.Task(
+        init, draw, lambda w, x, _: jax.grad(loss)(w, x), work.own_optimizer, 2048, 2000
+    )
+    return Race("a sampler, d = 5, batch 4", problem, task)
+
+
+def growing_batch() -> Race:
+    init, size = np.zeros(30, np.float32), adasto.power_law(1, -0.8)
+    problem = adasto.Problem.from_data(work.logistic, init, work.cancer(), size)
+    draw, gradient = peers.growing_batches(work.logistic, work.cancer(), size)
+    task = peers.Task(init, draw, gradient, work.own_optimizer, 512, 400)
+    return Race("a batch that grows to 121", problem, task)

@@ -52,6 +52,26 @@ def mini_batches(loss: Callable[..., Any], data: Any, size: int) -> tuple[Any, A
     return lambda key, leading: jax.random.randint(key, (*leading, size), 0, len(data[0])), gradient
 
 
+def growing_batches(loss: Callable[..., Any], data: Any, schedule: Any) -> tuple[Any, Any]:
+    """Likewise for a scheduled size: eight rows at a time, so as not to pay for the last batch."""
+    data = jax.tree.map(jnp.asarray, data)
+
+    def gradient(x: Any, key: jax.Array, count: Any) -> Any:
+        size = jnp.round(schedule(count)).astype(int)
+
+        def total(x: Any, group: jax.Array) -> jax.Array:
+            rows = jax.random.randint(jax.random.fold_in(key, group), (8, 1), 0, len(data[0]))
+            batch = jax.tree.map(lambda a: a.at[rows].get(mode="clip"), data)
+            return jax.vmap(loss, (None, 0))(x, batch) @ (8 * group + jnp.arange(8) < size)
+
+        return (
+            jax.lax.fori_loop(0, (size + 7) // 8, lambda k, g: g + jax.grad(total)(x, k), 0 * x)
+            / size
+        )
+
+    return lambda key, leading: jax.random.split(key, leading), gradient
+
+
 def vmap_of_scan(task: Task, wide: bool = False) -> Callable[[], Any]:
     def one(optimizer: Any, key: jax.Array) -> Any:
         def step(run: Any, each: Any) -> Any:

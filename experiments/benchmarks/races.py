@@ -52,18 +52,25 @@ class Race:
 
     def _row(self) -> list[str]:
         on_cpu = jax.default_backend() == "cpu"
-        ours = Timed(self.ours).repeat(5)
+        ours, rivals = Timed(self.ours), dict[str, Timed]()
+
+        def take_turns(rival: Timed) -> Timed:
+            """So that a busy moment of the machine does not fall on one side alone."""
+            ours.repeat(3)
+            return rival.repeat(1)
+
         styles = {"vmap of scan": peers.vmap_of_scan, "scan of batch": peers.scan_of_batch}
-        rivals = {name: Timed(style(self.task)).repeat(1) for name, style in styles.items()}
+        for name, style in styles.items():
+            rivals[name] = take_turns(Timed(style(self.task)))
         best_style = styles[min(rivals, key=lambda name: rivals[name].best)]
         if self.numba and on_cpu:
-            rivals["Numba"] = Timed(self.numba).repeat(1)
+            rivals["Numba"] = take_turns(Timed(self.numba))
         for name, rival in rivals.items():
             self._check_agreement(name, ours.output, rival.output)
         fastest = min(rivals, key=lambda name: rivals[name].best)
-        peer = rivals[fastest].repeat(2)
-        wide = Timed(best_style(self.task, wide=True)).repeat(2).best if on_cpu else peer.best
-        ratio = peer.best / ours.repeat(2).best
+        wide = take_turns(Timed(best_style(self.task, wide=True))).best if on_cpu else np.inf
+        peer = take_turns(take_turns(rivals[fastest]))
+        ratio = peer.best / ours.best
         return [
             self.name,
             f"{self.task.runs:,} × {self.task.steps:,}",

@@ -62,3 +62,16 @@ def cancer() -> tuple[np.ndarray, np.ndarray]:
 def digits() -> tuple[np.ndarray, np.ndarray]:
     x, y = adasto.datasets.load("digits")
     return x.astype(np.float32), y.astype(np.int32)
+
+
+def log_cosh(x: jax.Array) -> jax.Array:
+    return jnp.sum(jnp.logaddexp(x, -x))
+
+
+def chain(x: jax.Array) -> jax.Array:
+    """Double wells, each tied to its neighbour."""
+    return jnp.sum((x * x - 1) ** 2) / 8 + jnp.sum((x[1:] - x[:-1]) ** 2) / 4
+
+
+def over_leaves(params: Any) -> jax.Array:
+    return jnp.asarray(sum((leaf - k / 60) ** 2 for k, leaf in enumerate(params)))
