@@ -85,7 +85,7 @@ def test_diverged_and_stuck_runs_widen_the_interval():
 
 
 def test_bad_requests():
-    with pytest.raises(ValueError, match="for 8 replicas"):
+    with pytest.raises(ValueError, match="for 10 replicas"):
         tail_probability(**linear_escape(), steps=5, runs=10)
     epochs = Problem.from_data(lambda x, rows: x * rows.mean(), 0.0, [1, 2], 1, reshuffle=True)
     with pytest.raises(ValueError, match="reshuffle"):

@@ -43,7 +43,7 @@ def tail_probability(
 ) -> TailEstimate:
     """The probability that `stop` has not fired by `steps`, even far below 1/`runs`.
 
-    The runs form independent `replicas` (default: 8 to 40), each an unbiased estimate. Whenever
+    The runs form independent `replicas` (default: 10 to 40), each an unbiased estimate. Whenever
     about half have stopped, a replica clones its survivors, gives the clones fresh noise and
     lowers its weight to match. The spread between replicas gives the interval. `at` lists the
     steps of `.curve`, as for `Record`.
@@ -53,7 +53,7 @@ def tail_probability(
     tail(confidence)
     study = Study.of(steps, runs, seed, None, execution)
     checkpoints = np.union1d(Record(at=at).checkpoints(study.steps), [study.steps])
-    count = int(np.clip(len(study.runs) // 250, 8, 40)) if replicas is None else replicas
+    count = int(np.clip(len(study.runs) // 5000, 10, 40)) if replicas is None else replicas
     count = whole_number("replicas", count, least=2, most=10_000)
     whole_number(f"runs, for {count} replicas,", runs, least=2 * count)
     part = single_part(problem, optimizer, stop, None)
@@ -99,7 +99,7 @@ class _Splitter:
             end = self._stage(steps if idle else min(steps, start + min(length, longest)))
             ensemble = driver.ensemble
             self.ledger.enter(start, end, ensemble.state.status[0], ensemble.step[0])
-            going = ensemble.running.mean()
+            going = self._going()
             if 0 < going <= _CLONE_BELOW and end < steps:
                 self._clone(end)
                 halving = (end - cloned) * math.log(0.5) / math.log(going)
@@ -117,15 +117,23 @@ class _Splitter:
         """Advance to `end`, or only to the step at which three quarters have stopped."""
         self.driver.advance(end)
         ensemble = self.driver.ensemble
-        if ensemble.running.mean() >= _HALT_AT:
+        if not len(ended := np.sort(self._ended_at())) or self._going() >= _HALT_AT:
             return end
-        ended = np.sort(ensemble.step[~ensemble.running])
-        halt = int(ended[math.ceil((1 - _HALT_AT) * ensemble.step.size) - 1])
+        halt = int(ended[math.ceil((1 - _HALT_AT) * (len(ended) + ensemble.running.sum())) - 1])
         if self.clock[0] < halt < end:
             self._roll_back()  # the same keys lead the same way again
             self.driver.advance(halt)
             return halt
         return end
+
+    def _ended_at(self) -> np.ndarray:
+        """Of the runs that ended since the last cloning, so not of replicas long extinct."""
+        ensemble = self.driver.ensemble
+        return ensemble.step[~ensemble.running & (ensemble.step > self.clock[1])]
+
+    def _going(self) -> float:
+        going = self.driver.ensemble.running.sum()
+        return going and going / (going + len(self._ended_at()))
 
     def _clone(self, step: int) -> None:
         driver, ensemble = self.driver, self.driver.ensemble
