@@ -9,7 +9,7 @@ from optax import contrib
 
 import adasto
 from adasto import Problem
-from tests.cases import assert_mean, flat
+from tests.cases import assert_mean, bowl, flat
 
 START = np.array([1.0, -2.0, 0.5], np.float32)
 
@@ -142,3 +142,19 @@ def test_a_state_whose_type_settles_after_one_update():
 
     momentum = optax.GradientTransformation(lambda params: 0, update)
     assert_reaches(momentum, 5, by_hand(momentum, 5)[0])
+
+
+def test_schedule_free_inside_wrappers():
+    problem, inner = Problem(bowl, {"a": 1.0, "b": 1.0}), contrib.schedule_free_sgd(0.2)
+    parts = optax.partition({0: inner, 1: optax.set_to_zero()}, {"a": 0, "b": 1})
+    alone, *wrapped = (
+        adasto.simulate(problem, optimizer, steps=5, runs=1).params["a"]
+        for optimizer in (inner, parts, optax.flatten(inner))
+    )
+    np.testing.assert_allclose(wrapped, [alone, alone], rtol=1e-6)
+
+
+def test_another_kind_of_key_still_gives_run_i():
+    job = Problem(flat, 0.0), optax.noisy_sgd(0.1, key=jax.random.key(0, impl="rbg"))
+    few, many = (adasto.simulate(*job, steps=3, runs=n).params for n in (64, 2000))
+    np.testing.assert_allclose(few, many[:64], rtol=1e-5)

@@ -1,5 +1,7 @@
 """The engine's promises."""
 
+import collections
+import dataclasses
 import signal
 import time
 import types
@@ -323,3 +325,55 @@ def test_ctrl_c_returns_promptly_and_the_bar_shows():
     assert process.stdout.readline() == "interrupted\n"
     assert time.monotonic() - began < 2
     assert "Simulating" in process.communicate(timeout=20)[1]
+
+
+@dataclasses.dataclass(slots=True)
+class Slotted:
+    value: float = 1.0
+
+    @property
+    def shifted(self):
+        return TARGET + 10
+
+
+@jax.custom_vjp
+def custom(x):
+    return x
+
+
+custom.defvjp(lambda x: (x, None), lambda _, g: (g * TARGET,))
+
+
+def test_values_behind_slots_properties_and_custom_rules_are_watched(monkeypatch):
+    slotted, mapping, other = Slotted(), collections.UserDict(a=1.0), Slotted()
+    losses = [
+        lambda x: x * slotted.value,
+        lambda x: x * mapping["a"],
+        lambda x: x * other.shifted,
+        custom,
+    ]
+
+    def slopes():
+        return [
+            -simulate(Problem(f, 0.0), optax.sgd(1), steps=1, runs=1, record=None).params[0]
+            for f in losses
+        ]
+
+    assert slopes() == [1, 1, 11, 1]
+    slotted.value = mapping["a"] = 2.0
+    assert slopes()[:2] == [2, 2]
+    monkeypatch.setitem(globals(), "TARGET", 3.0)
+    assert slopes()[2:] == [13, 3]
+
+
+def test_a_projection_leaves_exactly_zero():
+    optimizer = optax.chain(optax.sgd(0.1), optax.keep_params_nonnegative())
+    problem = Problem(lambda x: x**1.5, 1.0, noise.gaussian(3))
+    result = simulate(problem, optimizer, steps=200, runs=500)
+    assert (result.status == Status.COMPLETED).all()
+    assert result.params.min() == 0
+
+
+def test_the_gradient_norm_of_float16_does_not_overflow():
+    result = simulate(Problem(lambda x: 300 * x, np.float16(0)), optax.sgd(1e-3), steps=1, runs=1)
+    assert result.metrics["grad_norm_sq"].item() == 90_000

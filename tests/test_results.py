@@ -92,6 +92,7 @@ def test_other_containers_come_back_as_dicts_and_survive_another_save(result, pa
             | st.tuples(inner, inner)
             | st.dictionaries(st.text(), inner)
             | st.dictionaries(st.integers(), inner)
+            | st.dictionaries(st.tuples(st.text(), st.integers()), inner)
         ),
         max_leaves=8,
     )

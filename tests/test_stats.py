@@ -63,6 +63,7 @@ def test_means_and_quantiles_cover():
     assert_coverage(stats.mean(values, confidence=0.5), 1, 0.5, most=0.5)
     for q in (0.1, 0.5, 0.9):
         assert_coverage(stats.quantile(values, q=q), -np.log(1 - q), most=0.97)
+    assert stats.mean(np.zeros(20, bool)).high > 0.15
     few = stats.quantile([3.0, 1, 2])
     assert (few.value, few.low, few.high) == (2, -np.inf, np.inf)
 

@@ -108,7 +108,7 @@ def test_a_large_grid_goes_in_pieces(monkeypatch):
 
 def test_objects_by_label_and_floats_that_python_must_see():
     def build(method, rate):
-        return noisy_bowl(), method(rate if rate < 0.5 else 0.5)
+        return noisy_bowl(), method({0.1: 0.1, 0.7: 0.5}[rate])
 
     with pytest.warns(UserWarning, match="compiled on its own"):
         result = sweep(build, {"method": {"plain": optax.sgd}, "rate": [0.1, 0.7]}, **SIZE)
@@ -181,3 +181,14 @@ def test_replay_gives_the_run_bit_for_bit(problem):
             result.params,
         )
         assert again.data["loss"].sel(run=run).shape == (201,)
+
+
+def test_a_build_that_draws_its_own_data_is_refused():
+    rng = np.random.default_rng(0)
+
+    def build(rate):
+        target = rng.normal(size=2)
+        return Problem(lambda x: bowl(x - target), [0, 0]), optax.sgd(rate)
+
+    with pytest.raises(ValueError, match="two different studies"):
+        sweep(build, {"rate": [0.1, 0.2]}, **SIZE)

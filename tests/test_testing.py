@@ -19,6 +19,10 @@ WELL, AVERAGING = adasto.landscapes.well(), optax.sgd(adasto.power_law(1, 1))
 def test_true_claims_pass():
     result = adasto.simulate(noisy_bowl(1), AVERAGING, steps=1000, runs=2000)
     testing.assert_converges(result, within=0.15)
+    constant = adasto.simulate(noisy_bowl(1), optax.sgd(0.1), steps=1000, runs=2000)
+    testing.assert_lower(result, constant, by=0.02)
+    with pytest.raises(AssertionError, match="contradict"):
+        testing.assert_lower(constant, result)
     testing.assert_converges(result, to=[0.0], within=0.15)
     testing.assert_mean(result, "loss", at_least=4e-4, at_most=6e-4)
     testing.assert_rate(result, at_least=-1.15, at_most=-0.85)
@@ -27,7 +31,7 @@ def test_true_claims_pass():
         adasto.simulate(WELL, adasto.annealed(0.05), steps=5000, runs=1000), WELL, within=0.4
     )
     testing.assert_escapes(adasto.simulate(**linear_escape(), steps=200, runs=1000))
-    tail = adasto.tail_probability(**linear_escape(), steps=400, runs=4000, confidence=0.998)
+    tail = adasto.tail_probability(**linear_escape(), steps=400, runs=4000)
     testing.assert_probability(tail, at_most=1e-6)
 
 
@@ -51,7 +55,7 @@ def test_false_claims_fail_with_a_run_to_replay():
 
 
 def test_too_few_runs_fail_even_if_all_succeed():
-    with pytest.raises(AssertionError, match="too few runs"):
+    with pytest.raises(AssertionError, match=r"too few runs.*\nNo run speaks against it.* 688 "):
         testing.assert_escapes(adasto.simulate(**linear_escape(), steps=500, runs=100))
     with pytest.raises(AssertionError, match="too few runs"):
         testing.assert_mean([0.0], at_most=1)

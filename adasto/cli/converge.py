@@ -1,5 +1,6 @@
 """`adasto converge`."""
 
+import dataclasses
 from typing import Annotated, Any
 
 import typer
@@ -40,7 +41,10 @@ def converge(
     how: Any = {"record": adasto.Record(metrics), "execution": adasto.Execution(snapshot=snapshot)}
     result = adasto.simulate(task, method, steps=steps, runs=runs, seed=seed, **how)
 
-    report.study(result, problem=problem, optimizer=optimizer)
+    shown = dataclasses.replace(
+        result, metrics={k: result.metrics[k] for k in adasto.Record().metrics}
+    )
+    report.study(shown, problem=problem, optimizer=optimizer)
     report.add(
         **{name: stats.mean(result, name, step=result.steps) for name in ("loss", "grad_norm_sq")}
     )

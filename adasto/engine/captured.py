@@ -6,6 +6,7 @@ captured values has neither fault.
 """
 
 import functools
+import gc
 import os
 import sys
 import sysconfig
@@ -14,6 +15,7 @@ import zlib
 from pathlib import Path
 from typing import Any
 
+import jax
 import numpy as np
 
 _MOST_NODES = 50_000
@@ -21,7 +23,8 @@ _LIBRARIES = (
     *(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")),
     f"{Path(__file__).parents[1]}{os.sep}",
 )
-_OPAQUE = sys.stdlib_module_names | {"jax", "jaxlib"}
+_OPAQUE = {"jax", "jaxlib", "logging", "threading", "pathlib", "typing", "_io", "_abc", "_pytest"}
+"""Packages whose objects hold no number that a loss reads, or never change it."""
 _PLAIN = (type(None), bool, int, float, complex, str, bytes, range, np.generic)
 
 
@@ -77,10 +80,12 @@ def _open(node: Any) -> tuple[Any, list[Any]]:
         return _array_token(node), []
     if package == "adasto" and hasattr(node, "__dict__"):  # names with "_" are caches
         return type(node), [value for name, value in vars(node).items() if name[0] != "_"]
-    entries = [*node, *node.values()] if isinstance(node, dict) else []
-    if package in _OPAQUE and type(node).__name__ not in ("SimpleNamespace", "Namespace"):
-        return id(node), entries
-    return id(node), [type(node), getattr(node, "__dict__", None), *entries]
+    if package in _OPAQUE or isinstance(node, types.ModuleType):
+        is_rule = isinstance(node, jax.custom_jvp | jax.custom_vjp)
+        return id(node), list(vars(node).values()) if is_rule else []
+    # Whatever it holds, in a dict, in slots or as a property. Asking for the dict first keeps
+    # Python from changing how it stores the attributes between two looks.
+    return id(node), [type(node), getattr(node, "__dict__", None), *gc.get_referents(node)]
 
 
 def _array_token(node: Any) -> Any:
@@ -105,9 +110,14 @@ def _globals_read(function: types.FunctionType, cells: list[Any]) -> list[Any]:
         return []
     names = _names(function.__code__)
     found = [function.__globals__[name] for name in names if name in function.__globals__]
-    for module in [*found, *cells]:
-        if isinstance(module, types.ModuleType) and not _is_library(module):
-            found += [vars(module)[name] for name in names if name in vars(module)]
+    # A name may also be that of a module imported inside the function, or of a submodule.
+    modules, seen = [*found, *cells, *map(sys.modules.get, names)], set()
+    while modules:
+        module = modules.pop()
+        if isinstance(module, types.ModuleType) and module not in seen and not _is_library(module):
+            seen.add(module)
+            attributes = [vars(module)[name] for name in names if name in vars(module)]
+            found, modules = found + attributes, modules + attributes
     return found
 
 

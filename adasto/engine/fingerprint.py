@@ -31,7 +31,7 @@ def code_digests(
         task, point = stepper.problem, stepper.optimizer.gradient_point(run.iterate)
         drawn = jax.tree.map(lambda pair: pair[0], stepper.draw(run.key, run.step))
         seen = task.oracle.observe(task.loss, point, run.key, run.step, drawn)
-        return task.start(jax.random.wrap_key_data(run.key, impl="threefry2x32")), seen.grad
+        return task.start(jax.random.wrap_key_data(run.key, impl="threefry2x32")), seen[:2]
 
     def optimizer(stepper: Stepper, run: Any) -> Any:
         point = stepper.optimizer.gradient_point(run.iterate)

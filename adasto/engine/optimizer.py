@@ -6,6 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import optax
+from jax.flatten_util import ravel_pytree
 
 from adasto.problems.oracle import Observation
 from adasto.pytrees import nodes
@@ -25,7 +26,9 @@ class Optimizer:
             raise TypeError(f"optimizer must be an optax optimizer, not {optimizer!r}.{hint}")
         self._optimizer = optimizer
         self._lookahead = _wants_two_copies(optimizer, params)
-        self._first_state = jax.eval_shape(lambda p: optimizer.init(self.iterate(p)), params)
+        self._first_state = jax.eval_shape(
+            lambda p: _with_threefry_keys(optimizer.init(self.iterate(p))), params
+        )
         update, (_, state) = jax.make_jaxpr(self._probe, return_shape=True)(
             params, self._first_state
         )
@@ -49,13 +52,11 @@ class Optimizer:
         if self._lookahead:
             return iterate.slow
         for node in nodes(state, optax.contrib.ScheduleFreeState):
-            if jax.tree.structure(node.z) == jax.tree.structure(iterate):
-                answer = optax.contrib.schedule_free_eval_params(node, iterate)
-                return optax.tree.cast_like(answer, iterate)
+            iterate = _averaged(node, iterate)
         return iterate
 
     def init(self, iterate: Any, key: jax.Array) -> Any:
-        return self.rekey(self._settle(self._optimizer.init(iterate)), key)
+        return self.rekey(self._settle(_with_threefry_keys(self._optimizer.init(iterate))), key)
 
     def rekey(self, state: Any, key: jax.Array) -> Any:
         """Mix a run's key into the optimizer's own, so that each run has its own noise."""
@@ -107,6 +108,35 @@ class Optimizer:
             _key_data(state),
             self._types,
         )
+
+
+def _averaged(state: Any, params: Any) -> Any:
+    """`schedule_free`'s answer, also where it sees only some leaves, or all as one vector."""
+
+    def average(z: Any, y: Any) -> Any:
+        if isinstance(z, optax.MaskedNode):
+            return y
+        return optax.tree.cast_like(
+            optax.contrib.schedule_free_eval_params(state._replace(z=z), y), y
+        )
+
+    if isinstance(state.z, jax.Array) and not (
+        isinstance(params, jax.Array) and params.shape == state.z.shape
+    ):
+        flat, unravel = ravel_pytree(params)
+        return unravel(average(state.z, flat))
+    return jax.tree.map(average, state.z, params, is_leaf=lambda z: isinstance(z, optax.MaskedNode))
+
+
+def _with_threefry_keys(state: Any) -> Any:
+    """Under vmap, JAX's other generators make a run's numbers depend on its neighbours."""
+
+    def convert(leaf: Any) -> Any:
+        if not _is_key(leaf):
+            return leaf
+        return jax.random.wrap_key_data(jax.random.key_data(leaf)[..., :2], impl="threefry2x32")
+
+    return jax.tree.map(convert, state)
 
 
 def _wants_two_copies(optimizer: Any, params: Any) -> bool:

@@ -19,7 +19,6 @@ from adasto.engine.step import Run, State, Stepper, add_compensated
 from adasto.random.streams import run_key
 from adasto.results.layout import check_name
 from adasto.results.status import Status
-from adasto.results.trees import leaves_by_path
 
 RUNNING = int(Status.COMPLETED)
 """A run that nothing has ended is running, until the study is over."""
@@ -206,7 +205,8 @@ def _measure(
                 value = jax.tree.map(lambda total: total / jnp.maximum(state.step, 1), value)
         else:
             value = _evaluate(name, metric, state)
-        for path, leaf in leaves_by_path(value).items():
+        for keys, leaf in jax.tree.leaves_with_path(value):
+            path = jax.tree_util.keystr(keys, simple=True, separator=".")
             column = f"{name}.{path.replace('/', '.')}" if path else name
             check_name("a metric", column)
             if column in values:

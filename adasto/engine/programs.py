@@ -42,17 +42,25 @@ def program_for(
     def stepper(cell: Mapping[str, Any]) -> Stepper:
         return Stepper(*built(build, {**fixed, **cell}), {**fixed, **cell})
 
+    def digests(program: Program) -> dict[str, str]:
+        return code_digests(program, stepper, stop, metrics)
+
     with _LOCK:
         program = _PROGRAMS.pop(current := key(), None)
     if program is None:
         with _full_precision():
             program = Program(stepper, traced, stop, metrics)
+        if traced and digests(program) != digests(program):
+            raise ValueError(
+                "build gave two different studies for one cell. It is called several times, so "
+                "draw any random data outside it."
+            )
         current = key()  # tracing may itself change what a function captures, such as a counter
     with _LOCK:
         _PROGRAMS[current] = program
         while len(_PROGRAMS) > _MOST_KEPT:
             _PROGRAMS.popitem(last=False)
-    return program, functools.partial(code_digests, program, stepper, stop, metrics)
+    return program, functools.partial(digests, program)
 
 
 def built(build: Callable[..., Any], cell: Mapping[str, Any]) -> tuple[Any, Any]:

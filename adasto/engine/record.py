@@ -10,6 +10,7 @@ import optax
 
 from adasto.arguments import whole_number
 from adasto.engine.step import State
+from adasto.problems.inputs import working_dtype
 from adasto.results.labels import log_spaced
 from adasto.results.layout import check_name
 
@@ -53,7 +54,7 @@ def _loss(state: State) -> Any:
 
 
 def _grad_norm_sq(state: State) -> Any:
-    return optax.tree.norm(state.grad, squared=True)
+    return optax.tree.norm(optax.tree.cast(state.grad, working_dtype(state.params)), squared=True)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

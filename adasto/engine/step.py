@@ -97,7 +97,11 @@ class Stepper:
         updates, opt_state = self.optimizer.update(seen, run.opt_state, run.iterate)
         updates = jax.tree.map(_poison, updates, self.optimizer.iterate(seen.grad))
         updates = jax.tree.map(lax.optimization_barrier, updates)
-        iterate, lost = add_compensated(run.iterate, run.lost, updates)
+        # An update that cancels a parameter, as a projection's does, must leave exactly 0.
+        lost = jax.tree.map(
+            lambda x, u, rest: jnp.where(u == -x, 0, rest), run.iterate, updates, run.lost
+        )
+        iterate, lost = add_compensated(run.iterate, lost, updates)
         return Run(run.step + 1, run.key, iterate, lost, opt_state), updates
 
 

@@ -43,13 +43,14 @@ def sweep(
     study, axes = Study.of(steps, runs, seed, record, execution), read_axes(grid)
     try:
         parts = _parts(build, axes, stop, record)
-    except _NEEDS_A_VALUE as error:
-        if not any(axis.traced for axis in axes.values()):
+    except TypeError as error:
+        needs_a_value = isinstance(error, _NEEDS_A_VALUE) or "Tracer" in str(error)
+        if not (needs_a_value and any(axis.traced for axis in axes.values())):
             raise
         static = {name: dataclasses.replace(axis, traced=False) for name, axis in axes.items()}
         parts = _parts(build, static, stop, record)
         warnings.warn(
-            "A float of the grid is used in `if`, `float` or NumPy, so every cell is compiled on "
+            "A float of the grid is used as a plain Python number, so every cell is compiled on "
             f"its own. jax.numpy would compile once. {str(error).splitlines()[0]}",
             stacklevel=2,
         )

@@ -3,6 +3,7 @@
 from typing import Any
 
 import numpy as np
+from matplotlib import colormaps
 from matplotlib.axes import Axes
 
 from adasto import stats
@@ -40,19 +41,34 @@ def curves(
     ax, along = axes(ax), estimate.coords[x]
     places = [literal(name) for name in along] if along.dtype.kind == "U" else along
     for index in cells:
+        look = _look(others, index) | style
         one = estimate.sel(**{name: others[name][k] for name, k in zip(others, index, strict=True)})
         failed = {"diverged": one.diverged.max(), "unresolved": one.unresolved.max()}
         parts = [label, cell_label(others, index), *(f"{n:,} {k}" for k, n in failed.items() if n)]
-        (line,) = ax.plot(places, one.value, label=literal(", ".join(filter(None, parts))), **style)
+        (line,) = ax.plot(places, one.value, label=literal(", ".join(filter(None, parts))), **look)
         ax.fill_between(places, one.low, one.high, color=line.get_color(), alpha=0.2, lw=0)
     if along.dtype.kind != "U" and _is_wide(along):
         ax.set_xscale("log")
     if _is_wide(np.concatenate([np.asarray(line.get_ydata(), float) for line in ax.lines])):
         ax.set_yscale("log")
-    ax.set(xlabel=literal(x), ylabel=literal(estimate.name))
+    ax.set(
+        xlabel=literal(x), ylabel=literal(f"{estimate.name} ({100 * estimate.confidence:g}% band)")
+    )
     if ax.get_legend_handles_labels()[0]:
-        ax.legend(fontsize="small")
+        outside: Any = {"loc": "upper left", "bbox_to_anchor": (1, 1)} if len(cells) > 8 else {}
+        ax.legend(fontsize="small", **outside)
     return ax
+
+
+def _look(others: dict[str, np.ndarray], index: tuple[int, ...]) -> dict[str, Any]:
+    """Over two axes, or many values, the longest axis gets ordered colours and the rest dashes."""
+    sizes = [len(values) for values in others.values()]
+    if len(sizes) < 2 and sum(sizes) <= 10:
+        return {}
+    longest = int(np.argmax(sizes))
+    rest = np.ravel_multi_index((0, *np.delete(index, longest)), (1, *np.delete(sizes, longest)))
+    colour = colormaps["viridis"](0.9 * index[longest] / max(1, sizes[longest] - 1))
+    return {"color": colour, "linestyle": ("-", "--", ":", "-.")[rest % 4]}
 
 
 def survival(

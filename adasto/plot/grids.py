@@ -33,6 +33,8 @@ def heatmap(
     `adasto.theory.regions`; each is outlined. A cross marks cells in which runs diverged, and a
     ring cells with unresolved runs. `style` goes to `ax.pcolormesh`.
     """
+    if not isinstance(estimate, stats.Estimate):
+        raise TypeError("heatmap draws an estimate, such as stats.mean(result, step=result.steps).")
     names = list(estimate.coords)
     x = x or next((name for name in names if name != y), "")
     y = y or next((name for name in names if name != x), "")

@@ -44,6 +44,8 @@ def in_precision(data: Any, dtype: np.dtype) -> Any:
     """Data with its floats in `dtype` and its integers as wide as JAX allows."""
 
     def convert(path: Any, leaf: Any) -> Any:
+        if _holds_keys(leaf):  # a sampler may hand its key on to the loss
+            return leaf
         floating = jnp.issubdtype(leaf.dtype, jnp.floating)
         target = dtype if floating else jax.dtypes.canonicalize_dtype(leaf.dtype)
         return _cast(f"data{jax.tree_util.keystr(path)}", leaf, target)
@@ -69,6 +71,10 @@ def count_rows(data: Any) -> int:
     return rows
 
 
+def _holds_keys(leaf: Any) -> bool:
+    return isinstance(leaf, jax.Array) and jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key)
+
+
 def _is_list_of_numbers(node: Any) -> bool:
     def plain(item: Any) -> bool:
         if type(item) in (list, tuple):
@@ -81,6 +87,13 @@ def _is_list_of_numbers(node: Any) -> bool:
 
 
 def _as_array(name: str, leaf: Any) -> Any:
+    if callable(leaf) or _holds_keys(leaf):
+        raise TypeError(
+            f"{name} is a function or a random key, not numbers. Pass a model's trainable arrays "
+            "alone, as from equinox.partition or nnx.state(model, nnx.Param)."
+        )
+    if np.ma.is_masked(leaf):
+        raise ValueError(f"{name} has masked values. Fill them, or drop their rows.")
     if any(map(is_traced, jax.tree.leaves(leaf))):
         return jnp.asarray(leaf)
     try:

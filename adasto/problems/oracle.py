@@ -47,8 +47,18 @@ class Oracle(Protocol):
 
 def call_loss(loss: Callable[..., Any], *args: Any, key: Callable[[], jax.Array]) -> jax.Array:
     """Call a user's loss, with a key if it has a parameter of that name, and check its value."""
-    wants_key = "key" in list(inspect.signature(loss).parameters)[len(args) :]
-    value = loss(*args, key=key()) if wants_key else loss(*args)
+    extra = list(inspect.signature(loss).parameters.values())[len(args) :]
+    for x in extra:
+        if (
+            x.name != "key"
+            and x.default is x.empty
+            and x.kind not in (x.VAR_POSITIONAL, x.VAR_KEYWORD)
+        ):
+            raise TypeError(
+                f"The loss has a parameter {x.name!r} that nothing fills. It gets the parameters, "
+                "a batch if there is data or a sampler, and a random key if it asks for `key`."
+            )
+    value = loss(*args, key=key()) if any(x.name == "key" for x in extra) else loss(*args)
     if not is_numeric(value):
         raise TypeError(f"The loss must return a scalar, not a {type(value).__name__}.")
     value = jnp.asarray(value)

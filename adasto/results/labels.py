@@ -46,7 +46,12 @@ def _position(name: str, values: np.ndarray, wanted: Any) -> int:
     matches = values == wanted
     if not np.any(matches) and values.dtype.kind == "f" and not isinstance(wanted, str):
         # np.logspace rarely gives exactly the number that a user types, or that a label shows.
-        matches = np.isclose(values, wanted, rtol=1e-5, atol=1e-15 * np.abs(values).max())
+        matches = np.isclose(
+            values,
+            wanted,
+            rtol=1e-5,
+            atol=1e-15 * np.abs(values[np.isfinite(values)]).max(initial=0),
+        )
     if np.sum(matches) != 1:
         raise ValueError(f"There is no single {name}={wanted!r} among {values.tolist()}.")
     return int(np.argmax(matches))

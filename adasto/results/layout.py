@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     import xarray
 
 _PER_RUN = ("status", "ended_at", "stuck")
-RESERVED_NAMES = (*_PER_RUN, "run", "step", "samples")
+RESERVED_NAMES = (*_PER_RUN, "run", "step", "samples", "adasto.state")
 
 
 def check_name(role: str, name: Any) -> None:

@@ -51,6 +51,8 @@ def read(
     """The dataset and the trees of a file, in the containers of `templates` where they fit."""
     import xarray
 
+    if not Path(path).expanduser().exists():
+        raise FileNotFoundError(f"There is no file {path}.")
     with Path(path).expanduser().open("rb") as file:
         try:
             root = xarray.load_datatree(file, engine="h5netcdf", phony_dims="sort")
@@ -70,7 +72,9 @@ def read(
 
     def read_tree(group: Any) -> Any:
         tree = _dataset_tree(group.to_dataset(inherit=False))
-        like = recast(tree, templates)
+        # Two optimizers' states may have the same fields, so one of the same type goes first.
+        saved = group.attrs.get("structure")
+        like = recast(tree, sorted(templates, key=lambda x: str(jax.tree.structure(x)) != saved))
         fitted.append(like is not None)
         return tree if like is None else like
 
@@ -97,7 +101,8 @@ def _tree_dataset(tree: Any, axes: tuple[str, ...]) -> "xarray.Dataset":
             leaf = leaf.astype(np.float32)  # netCDF has no narrower float
         own = [f"leaf{number}_dim{k}" for k in range(leaf.ndim - len(axes))]
         variables[f"leaf{number}"] = ((*axes, *own), leaf, attributes)
-    return xarray.Dataset(variables, attrs={"outline": json.dumps(outline(tree))})
+    about = {"outline": json.dumps(outline(tree)), "structure": str(jax.tree.structure(tree))}
+    return xarray.Dataset(variables, attrs=about)
 
 
 def _dataset_tree(dataset: "xarray.Dataset") -> Any:

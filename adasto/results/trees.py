@@ -72,7 +72,7 @@ def rebuild(described: Any, leaves: list[Any]) -> Any:
         return None if described is None else leaves[described]
     ((kind, children),) = described.items()
     if kind == "dict":
-        return {key: rebuild(child, leaves) for key, child in children}
+        return {_hashable(key): rebuild(child, leaves) for key, child in children}
     return {"list": list, "tuple": tuple}[kind](rebuild(child, leaves) for child in children)
 
 
@@ -93,4 +93,13 @@ class _Place:
 
 def _json_key(entry: Any) -> Any:
     key = getattr(entry, "key", None)
-    return key if type(key) in (int, float, bool) else jax.tree_util.keystr((entry,), simple=True)
+    return key if _is_plain(key) else jax.tree_util.keystr((entry,), simple=True)
+
+
+def _is_plain(key: Any) -> bool:
+    return all(map(_is_plain, key)) if type(key) is tuple else type(key) in (str, int, float, bool)
+
+
+def _hashable(key: Any) -> Any:
+    """JSON has turned a tuple into a list."""
+    return tuple(map(_hashable, key)) if isinstance(key, list) else key

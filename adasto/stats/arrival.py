@@ -122,7 +122,7 @@ def _distance(params: Any, point: Any, leading: int) -> Any:
             raise ValueError(
                 f"A point has shape {np.shape(target)}, params {runs.shape[leading:]}."
             )
-        gaps = (runs - np.asarray(target)).reshape(
+        gaps = (runs - np.asarray(target, float)).reshape(
             *runs.shape[:leading], math.prod(runs.shape[leading:])
         )
         return np.einsum("...k,...k", gaps, gaps)

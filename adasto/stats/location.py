@@ -8,6 +8,7 @@ import numpy as np
 import scipy.special
 
 from adasto.arguments import fraction
+from adasto.stats.binomial import bounds
 from adasto.stats.estimate import Estimate
 from adasto.stats.samples import read, tail
 
@@ -21,7 +22,8 @@ def mean(
     interval needs a finite variance and, for skewed values, some hundreds of runs.
     """
     sample = read(source, metric, step)
-    triples = (student(row, confidence) for row in sample.rows())
+    interval = _share if sample.values.dtype == bool else student
+    triples = (interval(row, confidence) for row in sample.rows())
     return sample.estimate(triples, confidence, f"mean {metric or ''}".strip())
 
 
@@ -64,6 +66,13 @@ def order_statistics(values: np.ndarray, q: float, confidence: float) -> tuple[f
     padded = np.concatenate([[-math.inf], values, [math.inf]])
     padded.partition(ranks)
     return padded[ranks[0]], padded[ranks[1]], padded[ranks[2]]
+
+
+def _share(events: np.ndarray, confidence: float) -> tuple[float, ...]:
+    """Student's interval would have no width if no run, or every run, had the event."""
+    return events.mean() if len(events) else math.nan, *bounds(
+        events.sum(), len(events), confidence
+    )
 
 
 def _lower_rank(count: int, q: float, miss: float) -> int:

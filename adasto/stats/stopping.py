@@ -23,7 +23,7 @@ def stopped(result: Result, *, confidence: float = 0.95) -> Estimate:
     hits, diverged, unresolved = (counts[..., 0] for counts in _counts(result, None))
     runs = result.status.shape[-1]
     wide = share(hits, runs, confidence, unknown=diverged + unresolved)
-    name = "probability of stopping"
+    name = f"probability of stopping by step {result.steps:,}"
     return Estimate(
         hits / runs, wide.low, wide.high, confidence, runs, name, result.grid, diverged, unresolved
     )

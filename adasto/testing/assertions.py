@@ -26,15 +26,13 @@ def assert_probability(
     """The probability of an event, given as one boolean per run, lies in a range.
 
     Pass the `result` it came from to have cells named and the replay spelled out. `event` may
-    also be an estimate, as from `tail_probability`, at a confidence of 1 − 2·`error_rate` or more.
+    also be an estimate, as from `tail_probability`; the error rate is then its own, which is
+    (1 − confidence)/2.
     """
     __tracebackhide__ = True
     claim = Claim(at_least, at_most, error_rate)
     if isinstance(event, stats.Estimate):
-        if event.confidence < claim.confidence - 1e-12:
-            raise ValueError(
-                f"Make the estimate with confidence={claim.confidence:g}, or raise error_rate."
-            )
+        claim = dataclasses.replace(claim, error_rate=round((1 - event.confidence) / 2, 12))
         return claim.judge(event, None, None)
     estimate, booleans = stats.probability(event, claim.confidence), from_array(event).values
     if result is not None:
@@ -123,6 +121,27 @@ def assert_mean(
     estimate = stats.mean(source, metric, step=step, confidence=claim.confidence)
     values = read(source, metric, step).values
     return claim.judge(estimate, result, lambda cell: values[cell], tolerate_divergence=False)
+
+
+def assert_lower(
+    first: Result,
+    second: Result,
+    metric: str = "loss",
+    *,
+    by: float = 0,
+    error_rate: float = _ERROR_RATE,
+) -> stats.Estimate:
+    """At the last checkpoint, the first's mean is lower than the second's `by` at least so much.
+
+    The runs are paired as in `stats.compare`, and none may have diverged.
+    """
+    __tracebackhide__ = True
+    claim = Claim(None, 0 - by, error_rate)
+    estimate = stats.compare(first, second, metric, confidence=claim.confidence).difference
+    step = first.checkpoints[-1]
+    gaps = from_metric(first, metric, step).values - from_metric(second, metric, step).values
+    named = first if first.grid or not second.grid else second
+    return claim.judge(estimate, named, lambda cell: gaps[cell], tolerate_divergence=False)
 
 
 def assert_rate(

@@ -78,11 +78,15 @@ class Claim:
             )
         if scores is not None:
             too_high = one.high > self.high and not one.value < self.low
-            lines.append(
-                _replay_hint(
-                    result, cell, np.asarray(scores(cell), float) * (1 if too_high else -1)
+            values = np.asarray(scores(cell))
+            # If every run is on the claim's side, there is none to look at.
+            if values.dtype != bool or (values == too_high).any() or one.diverged:
+                lines.append(
+                    _replay_hint(result, cell, values.astype(float) * (1 if too_high else -1))
                 )
-            )
+            elif 0 < (allowed := self.high if too_high else 1 - self.low) < 1:
+                needed = math.ceil(math.log(self.error_rate) / math.log1p(-allowed))
+                lines.append(f"No run speaks against it. Showing it takes {needed:,} such runs.")
         raise AssertionError("\n".join(lines))
 
     def _diagnosis(self, one: Estimate, tolerate_divergence: bool) -> str:
@@ -97,7 +101,9 @@ class Claim:
 
 def _replay_hint(result: Result | None, cell: tuple[int, ...], badness: np.ndarray) -> str:
     if result is None:
-        return f"To see an offending run: adasto.replay(..., run={np.argmax(badness)})"
+        return (
+            f"Run {np.argmax(badness)} offends: adasto.replay it with the study's steps and seed."
+        )
     diverged = result.status[cell] == Status.DIVERGED
     run = result.run_indices[np.argmax(diverged if diverged.any() else badness)]
     coordinates = (
