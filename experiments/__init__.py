@@ -1,1 +1,11 @@
 """Numerical studies and benchmarks, written with adasto's public names only."""
+
+NAMES = (
+    "convergence",
+    "limit_flow",
+    "finite_horizon",
+    "trap_avoidance",
+    "open_question",
+    "two_time_scales",
+    "real_data",
+)

@@ -1,0 +1,28 @@
+"""Each experiment bears out its conclusions at a small size, and the benchmark checks its peers."""
+
+import dataclasses
+import importlib
+import io
+
+import jax
+import pytest
+
+from experiments import NAMES
+from experiments.benchmarks import cases
+from experiments.harness import Size
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_conclusions(name):
+    findings = importlib.import_module(f"experiments.{name}").run(Size(small=True))
+    assert len(findings.conclusions) >= 3
+    assert not findings.unsupported, "\n\n".join(map(str, findings.tables))
+    findings.figure.savefig(io.BytesIO(), format="png")
+
+
+def test_a_race_notices_a_peer_that_does_other_work():
+    race = dataclasses.replace(cases.additive("d = 3", 3, 500, 50), numba=None)
+    with jax.numpy_rank_promotion("allow"):
+        assert race.row()[0] == "d = 3"
+        with pytest.raises(AssertionError, match="disagrees"):
+            dataclasses.replace(race, numba=lambda: 1.2 * race.ours()).row()
