@@ -3,6 +3,7 @@
 import collections
 import dataclasses
 import signal
+import sys
 import time
 import types
 
@@ -292,13 +293,14 @@ def test_importing_has_no_side_effects():
     output_of(python(code))
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 def test_memory_does_not_grow_with_steps_and_a_million_runs_fit():
+    # Not getrusage, whose peak a child inherits from its parent.
     code = """
-        import resource, sys, adasto, optax
-        unit = 1 if sys.platform == "darwin" else 1024
+        import adasto, optax
         for steps, runs in ((1e3, 256), (1e6, 256), (1e3, 1e6)):
             adasto.simulate(adasto.landscapes.well(), optax.adam(0.01), steps=steps, runs=runs)
-            print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit)
+            print(1024 * int(open("/proc/self/status").read().split("VmHWM:")[1].split()[0]))
     """
     short, long, million = map(int, output_of(python(code)).split())
     assert long < short + 10e6

@@ -36,7 +36,7 @@ def test_clones_get_fresh_optimizer_noise():
         "problem": Problem(lambda x: -(x**2) / 2, 0.0),
         "optimizer": optimizer,
     }
-    found = tail_probability(**study, steps=400, runs=10_000)
+    found = tail_probability(**study, steps=400, runs=40_000)
     assert found.low < linear_survival(1000)[400] < found.high < 1.5 * found.low
 
 
@@ -45,7 +45,7 @@ def test_a_sudden_hazard_after_a_long_calm():
         return (state.step > 3000) & (state.params > 0)
 
     found = tail_probability(
-        Problem(bowl, 0.0, noise.gaussian()), optax.sgd(1), stop=stop, steps=3040, runs=10_000
+        Problem(bowl, 0.0, noise.gaussian()), optax.sgd(1), stop=stop, steps=3040, runs=40_000
     )
     assert found.low < 2.0**-40 < found.high < 1.5 * found.low
 
