@@ -52,5 +52,5 @@ def words(key: jax.Array, purpose: Purpose, time: Any, index: Any) -> Words:
 
 def jax_key(key: jax.Array, purpose: Purpose, time: Any, index: Any = 0) -> jax.Array:
     """An ordinary `jax.random` key for each index, to hand to a user's function."""
-    data = jnp.stack(words(key, purpose, time, index), axis=-1)
+    data = jnp.stack(jax.lax.optimization_barrier(words(key, purpose, time, index)), axis=-1)
     return jax.random.wrap_key_data(data, impl="threefry2x32")
