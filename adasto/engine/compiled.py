@@ -108,6 +108,6 @@ def _options(platform: str) -> dict[str, Any]:
         # Approximate roots would make a run's last bits depend on its place in a tile.
         "xla_cpu_enable_platform_dependent_math": False,
     }
-    if jax.__version_info__ < (0, 11):  # its new emitters do not vectorise these loops
-        options["xla_cpu_use_fusion_emitters"] = False
+    if jax.__version_info__ < (0, 11):  # it would drop the barriers before it fuses loops
+        options["xla_disable_hlo_passes"] = "cse_barrier_expander"
     return options
