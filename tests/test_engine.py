@@ -188,7 +188,7 @@ def test_compensation_in_bfloat16():
 
 
 def far_saddle(kick, **options):
-    problem = Problem(lambda x: -((x - 100) ** 2) / 2, 100.0, noise.gaussian(kick / 0.01))
+    problem = Problem(lambda x: -((x - 100) ** 2) / 2, 100.0, noise.rademacher(kick / 0.01))
     options = {"stop": lambda state: jnp.abs(state.params - 100) > 1} | options
     return simulate(problem, optax.sgd(0.01), steps=4000, runs=500, record=None, **options)
 

@@ -42,7 +42,7 @@ class _Cell(NamedTuple):
 class Kernel:
     """Pure functions of blocks, whose arrays lead with the axes (cell, run).
 
-    A guarded kernel freezes each run at the step where it ends. An unguarded one is a quarter
+    A guarded kernel freezes each run at the step where it ends. An unguarded one is
     faster: it only reports afterwards that a run diverged, which the driver then repeats guarded.
     """
 
