@@ -48,7 +48,8 @@ def check(
             rows.append((_bias(noise, reference), _tail_index(noise), _ellipticity(noise)))
         else:
             rows.append((np.inf, 0.0, 0.0))
-    bias, (_, index, narrowest) = max(row[0] for row in rows), np.min(rows, axis=0)
+    biases, indices, narrownesses = zip(*rows, strict=True)
+    bias, index, narrowest = max(biases), min(indices), min(narrownesses)
     finite_data = hasattr(examples, "data")
     return {
         "bias": Finding(
