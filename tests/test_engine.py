@@ -298,12 +298,13 @@ def test_memory_does_not_grow_with_steps_and_a_million_runs_fit():
     # Not getrusage, whose peak a child inherits from its parent.
     code = """
         import adasto, optax
-        for steps, runs in ((1e3, 256), (1e6, 256), (1e3, 1e6)):
+        for steps, runs in [(1e3, 1024)] * 5 + [(1e6, 1024), (1e3, 1e6)]:
             adasto.simulate(adasto.landscapes.well(), optax.adam(0.01), steps=steps, runs=runs)
             print(1024 * int(open("/proc/self/status").read().split("VmHWM:")[1].split()[0]))
     """
-    short, long, million = map(int, output_of(python(code)).split())
-    assert long < short + 10e6
+    # The first calls also fill the allocator's arenas, one per thread.
+    *_, short, long, million = map(int, output_of(python(code)).split())
+    assert long < short + 40e6  # one bit per run and step would be 128 MB
     assert million < 2e9
 
 
