@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import os
 import signal
 import sys
 import time
@@ -302,8 +303,9 @@ def test_memory_does_not_grow_with_steps_and_a_million_runs_fit():
             adasto.simulate(adasto.landscapes.well(), optax.adam(0.01), steps=steps, runs=runs)
             print(1024 * int(open("/proc/self/status").read().split("VmHWM:")[1].split()[0]))
     """
-    # The first calls also fill the allocator's arenas, one per thread.
-    *_, short, long, million = map(int, output_of(python(code)).split())
+    # One arena: by default each new thread may get its own, which moves the peak at random.
+    process = python(code, env=os.environ | {"MALLOC_ARENA_MAX": "1"})
+    *_, short, long, million = map(int, output_of(process).split())
     assert long < short + 40e6  # one bit per run and step would be 128 MB
     assert million < 2e9
 
