@@ -13,6 +13,7 @@ from adasto.engine.batching.layout import Layout, is_per_run
 RUNS = 5
 RNG = np.random.default_rng(0)
 TABLE = RNG.normal(size=(11, 3, 7)).astype(np.float32)
+ROWS = [RNG.normal(size=(11, length)).astype(np.float32) for length in (9, 70)]
 WIDE = RNG.normal(size=(90, 6)).astype(np.float32)
 
 
@@ -24,6 +25,23 @@ def rows_of(x):
     return (jnp.abs(x) * 5).astype(jnp.int32)
 
 
+def products_with_rows(x, s):
+    short, long = (jnp.take(table, rows_of(x[0]), axis=0, mode="clip") for table in ROWS)
+    grid = jnp.take(ROWS[0], rows_of(x), axis=0, mode="clip")
+    v, w = jnp.resize(x, 9), jnp.resize(s, 70)
+    vectors = short @ v, x[1] @ short, long @ w, short.T @ s, w @ long.T, (short * 2) @ v
+    shaped = short[:, None] @ v[:, None], v.reshape(3, 3) @ short.reshape(3, 18)
+    grids = jnp.einsum("ab,abc", x, grid), jnp.einsum("ba,abc", x.T, grid), x[:, 0] @ grid[:, 0]
+    return vectors, shaped, grids, jnp.einsum("abc,a", grid, x[:, 0]), short @ jnp.resize(x, (9, 2))
+
+
+def two_layers(x, s):
+    def loss(first, second):
+        return jnp.sum(jnp.tanh(jnp.resize(s, (3, 11)) @ first) @ second @ x) / 10
+
+    return jax.grad(loss, (0, 1))(jnp.resize(x, (11, 35)) / 4, jnp.resize(x, (35, 4)))
+
+
 FUNCTIONS = {
     "elementwise": lambda x, s: jnp.where(x > s[0], jnp.tanh(x) * s[None], x[:, :1] ** 3),
     "shapes": lambda x, s: jnp.flip(x.T, 0).reshape(3, 8)[1:, ::2] + x[0, 1],
@@ -31,7 +49,12 @@ FUNCTIONS = {
     "pads": lambda x, s: (lax.pad(x[:1, :1], 2.0, [(2, 1, 0), (0, 3, 1)]), jnp.pad(x, 1)),
     "pad with a run's value": lambda x, s: lax.pad(s, x[0, 0], [(1, -1, 1)]),
     "reductions": lambda x, s: (x.sum(), x.max(0), x.min(1), x.prod(1), (x > 0).any(), x.argmax(1)),
-    "long sums": lambda x, s: [jnp.resize(x, n).sum() for n in (33, 47, 48, 700)],
+    "long sums": lambda x, s: [jnp.resize(x, n).sum() for n in (33, 47, 48, 1100)],
+    "long axes": lambda x, s: (
+        jnp.resize(x, (35, 2, 40)).max((0, 2)),
+        jnp.resize(x, (3, 5, 9)).sum((1, 2)),
+        (jnp.resize(x, 70) > -2).all(),
+    ),
     "empty": lambda x, s: (x[:0].sum(), x[:, :0] @ x[:0], x.sum(axis=())),
     "products": lambda x, s: (x @ s, x @ x.T, s @ x.T, jnp.outer(x[0], s), x[0] @ x[1]),
     "einsums": lambda x, s: (
@@ -48,6 +71,11 @@ FUNCTIONS = {
         jnp.take(TABLE, rows_of(x[0]), axis=2, mode="clip"),
         jnp.asarray(TABLE)[-rows_of(x[0])],
     ),
+    "products with rows": products_with_rows,
+    "two layers": two_layers,
+    "labels": lambda x, s: jax.grad(
+        lambda y: jnp.nansum(jnp.take_along_axis(y * y, rows_of(x[:, :1]) - 2, axis=1))
+    )(x),
     "indexing": lambda x, s: (x[rows_of(x[0, 0])], x.at[rows_of(s[0])].add(1), jnp.sort(x)),
     "cond": lambda x, s: (
         lax.cond(s[0] > 0, lambda: (x, s), lambda: (jnp.ones_like(x), -s)),

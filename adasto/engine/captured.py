@@ -5,6 +5,7 @@ that has since been changed, and compiles again for each new lambda. A key made 
 captured values has neither fault.
 """
 
+import dis
 import functools
 import gc
 import os
@@ -71,7 +72,7 @@ def _open(node: Any) -> tuple[Any, list[Any]]:
         return type(node), [node.func, node.args, node.keywords]
     if isinstance(node, tuple | list):
         return type(node), list(node)
-    if type(node) is dict:
+    if type(node) in (dict, types.MappingProxyType):
         return dict, [*node, *node.values()]
     if isinstance(node, type):
         return id(node), [] if _is_library(node) else [*vars(node).values(), *node.__bases__]
@@ -109,7 +110,11 @@ def _globals_read(function: types.FunctionType, cells: list[Any]) -> list[Any]:
     if function.__code__.co_filename.startswith(_LIBRARIES):
         return []
     names = _names(function.__code__)
-    found = [function.__globals__[name] for name in names if name in function.__globals__]
+    found = [
+        function.__globals__[name]
+        for name in _global_names(function.__code__)
+        if name in function.__globals__
+    ]
     # A name may also be that of a module imported inside the function, or of a submodule.
     modules, seen = [*found, *cells, *map(sys.modules.get, names)], set()
     while modules:
@@ -125,6 +130,13 @@ def _globals_read(function: types.FunctionType, cells: list[Any]) -> list[Any]:
 def _names(code: types.CodeType) -> tuple[str, ...]:
     inner = [const for const in code.co_consts if isinstance(const, types.CodeType)]
     return (*code.co_names, *(name for each in inner for name in _names(each)))
+
+
+@functools.lru_cache(maxsize=1024)
+def _global_names(code: types.CodeType) -> tuple[str, ...]:
+    inner = [const for const in code.co_consts if isinstance(const, types.CodeType)]
+    own = [x.argval for x in dis.get_instructions(code) if x.opname in ("LOAD_GLOBAL", "LOAD_NAME")]
+    return (*own, *(name for each in inner for name in _global_names(each)))
 
 
 def _is_library(owner: type | types.ModuleType) -> bool:

@@ -105,6 +105,12 @@ def _options(platform: str) -> dict[str, Any]:
         return {}
     options: dict[str, Any] = {
         "xla_cpu_prefer_vector_width": 512,
+        # At level 3 LLVM unrolls short loops, and then fails to vectorise them.
+        "xla_backend_optimization_level": 2,
+        # The library's sums cost more to call than short ones take.
+        "xla_cpu_experimental_ynn_fusion_type": (
+            "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT,LIBRARY_FUSION_TYPE_INDIVIDUAL_CONVOLUTION"
+        ),
         # Approximate roots would make a run's last bits depend on its place in a tile.
         "xla_cpu_enable_platform_dependent_math": False,
     }

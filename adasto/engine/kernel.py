@@ -10,10 +10,11 @@ import numpy as np
 import optax
 from jax import lax
 
-from adasto.engine.batching.interpreter import over_runs
+from adasto.engine.batching.interpreter import Memo, over_runs
 from adasto.engine.batching.layout import PerRun, is_per_run
+from adasto.engine.clock import look_ahead
 from adasto.engine.plan import Plan
-from adasto.engine.program import RUNNING, Program, Tracked, is_finite
+from adasto.engine.program import RUNNING, Program, Tracked, all_moved, is_finite
 from adasto.results.status import Status
 
 IDLE = -1
@@ -98,8 +99,10 @@ class Kernel:
             end = orders[_HEADER + mark]
             state = self._stretch(cells, state, step, end, half)
 
-            def record(_: jax.Array, carry: tuple[Any, Any]) -> tuple[Any, Any]:
-                status, values = self._each_cell(self._measure, cells, state)
+            def record(turn: jax.Array, carry: tuple[Any, Any]) -> tuple[Any, Any]:
+                # Unless tied to the turn, the metrics are lifted out of the loop and always run.
+                tied, _ = lax.optimization_barrier((state, turn))
+                status, values = self._each_cell(self._measure, cells, tied)
                 return status, jax.tree.map(lambda x, new: _put(x, new, mark), carry[1], values)
 
             # A loop of one turn or none: unlike `lax.cond`, it leaves the slots in place.
@@ -149,29 +152,48 @@ class Kernel:
             drawn = jax.vmap(self.program.draw, (None, 0))(key, pairs)
             return jax.tree.map(lambda x: x.reshape(ahead, *x.shape[2:]), drawn)
 
-        def chunk(carry: tuple[Any, _Cell]) -> tuple[Any, _Cell]:
-            step, state = carry
+        def chunk(carry: tuple[Any, Any, _Cell]) -> tuple[Any, Any, _Cell]:
+            step, watch_after, state = carry
             first = step - lax.rem(step, np.int32(ahead))
             last = jnp.minimum(end, first + ahead)
             drawn = over_runs(draw, layout, keys, first)
 
             def steps(cell: Any, state: _Cell) -> _Cell:
-                return self._steps(cell, state, drawn, step - first, last - first, half)
+                return self._steps(cell, state, drawn, step - first, last - first, watch_after)
 
-            return last, self._each_cell(steps, cells, state, in_place=True)
+            state = self._each_cell(steps, cells, state, in_place=True)
+            if layout.on_cpu:  # once a stretch: if every coordinate has moved, none can be stuck
+                due = (step <= jnp.maximum(start, half + 1)) & (half + 1 < last) & (last < end)
+                settled = lax.cond(due, all_moved, lambda _: False, state.runs.motion)
+                watch_after = jnp.where(settled, end, watch_after)
+            return last, watch_after, state
 
-        def unfinished(carry: tuple[Any, _Cell]) -> jax.Array:
-            step, state = carry
+        def unfinished(carry: tuple[Any, Any, _Cell]) -> jax.Array:
+            step, _, state = carry
             return (step < end) & (not self.guarded or jnp.any(state.runs.status.array == RUNNING))
 
-        return lax.while_loop(unfinished, chunk, (start, state))[1]
+        return lax.while_loop(unfinished, chunk, (start, half, state))[2]
 
     def _steps(self, cell: Any, state: _Cell, drawn: Any, start: Any, end: Any, half: Any) -> _Cell:
-        unroll, axis = self.plan.unroll, 0 if self.plan.layout.runs_last else 1
+        layout, unroll = self.plan.layout, self.plan.unroll
+        # On an accelerator each turn of the clock's own loop would be a launch.
+        memo = (
+            look_ahead(self.program, cell, state.shared, start, self.plan.ahead)
+            if layout.on_cpu
+            else {}
+        )
 
         def one(place: jax.Array, state: _Cell) -> _Cell:
-            noise = jax.tree.map(lambda x: _get(x, place, axis), drawn)
-            return self._step(cell, state, noise, half)
+            noise = jax.tree.map(lambda x: _get(x, place, 0 if layout.runs_last else 1), drawn)
+            return self._step(
+                cell, state, noise, half, jax.tree.map(lambda x: _get(x, place), memo)
+            )
+
+        def shaped(flat: _Cell) -> _Cell:
+            return jax.tree.map(layout.unflat, flat, state, is_leaf=is_per_run)
+
+        def flat(state: _Cell) -> _Cell:
+            return _map(layout.flat, jax.tree.map(lambda x: x, state))
 
         def several(turn: jax.Array, state: _Cell) -> _Cell:
             for offset in range(unroll):
@@ -180,12 +202,16 @@ class Kernel:
             return state
 
         if unroll == 1:
-            return lax.fori_loop(start, end, one, state)
+            return shaped(
+                lax.fori_loop(start, end, lambda k, x: flat(one(k, shaped(x))), flat(state))
+            )
         return lax.fori_loop(np.int32(0), (end - start + unroll - 1) // unroll, several, state)
 
-    def _step(self, cell: Any, state: _Cell, noise: Any, half: Any) -> _Cell:
+    def _step(self, cell: Any, state: _Cell, noise: Any, half: Any, memo: Memo) -> _Cell:
         layout, before = self.plan.layout, state.runs
-        after = over_runs(self.program.advance, layout, cell, _merged(state), noise, half)
+        after = over_runs(
+            self.program.advance, layout, cell, _merged(state), noise, half, memo=memo
+        )
         pairs = zip(_leaves(after), self.program.shared, strict=True)
         shared = [leaf if same else None for leaf, same in pairs]
         after = _map(lambda x: PerRun(layout.spread(x)), after)

@@ -10,12 +10,14 @@ from adasto.engine.batching.layout import Layout
 from adasto.engine.execution import Placement
 from adasto.engine.program import Program
 
-_CACHE_ELEMENTS = 2048
+_CACHE_ELEMENTS = 1024
 """Numbers per array of a CPU tile, so that a step's arrays stay in the first-level cache."""
 _VECTOR_RUNS = 64
 """LLVM's vector loops take four registers of 16 at a time."""
 _WIDE_LEAF, _WIDE_ARRAY = 128, 4096
 """A run with leaves, or with other arrays, this large fills the vector registers by itself."""
+_PLAIN_WORK = 100
+"""Operations per coordinate beyond which a step holds more than elementwise arithmetic."""
 _CALL_BYTES = 2**19
 """A CPU block holds tiles up to this size, to spread the cost of a call from Python."""
 
@@ -57,13 +59,18 @@ def plan_for(program: Program, placement: Placement, cells: int, runs: int, guar
 
     threads = math.ceil(placement.threads / math.ceil(cells / cells_together))
     if runs_last:
-        most = min(max(_CACHE_ELEMENTS // coordinates, 128), 256 if guarded else 1024)
-    elif step.largest <= 2 * coordinates and not step.matrix_work:
-        most = 2 ** int(math.log2(max(1, _CACHE_ELEMENTS // 2 // coordinates)))
-    else:  # each matrix product is a call to a library, whose overhead more runs can share
-        most = max(1, min(16, 32 * _CACHE_ELEMENTS // step.largest))
-    most = min(most, max(1, 2**24 // program.measure.cost.largest))
-    grain = 1 if not runs_last else _VECTOR_RUNS if runs > 32 * threads else 32
+        # A grid's noise takes room in the cache too, and runs that end early leave lanes idle.
+        alone = cells_together == 1 and not guarded
+        most = min(max(_CACHE_ELEMENTS // coordinates, 128), 1024 if alone else 256)
+    elif step.matrix_work:
+        most = min(16, 8 * _CACHE_ELEMENTS // step.largest)
+    elif step.largest <= 2 * coordinates and step.work <= _PLAIN_WORK * coordinates:
+        most = _CACHE_ELEMENTS // coordinates
+    else:  # data, or a matrix that the runs share, is read once for all of a tile
+        most = min(64, 32 * _CACHE_ELEMENTS // coordinates)
+    most = min(most, 2**24 // max(step.largest, program.measure.cost.largest))
+    most = max(1, most) if runs_last else 2 ** int(math.log2(max(1, most)))
+    grain = _grain(runs / threads, coordinates) if runs_last else 1
     width = grain * even_share(math.ceil(runs / grain), max(1, most // grain), threads)
     if not runs_last:  # XLA picks its routines by size, and they round differently
         width = min(most, 2 ** math.ceil(math.log2(width)))
@@ -72,9 +79,16 @@ def plan_for(program: Program, placement: Placement, cells: int, runs: int, guar
         cells_together * width * (tree_bytes(program.types) + slots * tree_bytes(program.columns))
     )
     tiles = max(1, min(_CALL_BYTES // per_tile, math.ceil(runs / (width * threads))))
-    ahead = 32 if cells_together > 1 else 8 if runs_last else 2
+    little_noise = width * tree_bytes(program.draw.output) <= 1024
+    ahead = 32 if cells_together > 1 or little_noise else 8 if runs_last else 2
     layout = Layout(width, runs_last, on_cpu=True)
     return Plan(layout, tiles, len(placement.devices), cells_together, ahead, 1, slots)
+
+
+def _grain(runs: float, coordinates: int) -> int:
+    """What a tile's width is a multiple of. Idle lanes cost more as runs grow."""
+    narrowest = 32 if coordinates < 8 else 8
+    return min(_VECTOR_RUNS, max(narrowest, 2 ** math.ceil(math.log2(runs))))
 
 
 def _accelerator_plan(

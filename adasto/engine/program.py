@@ -15,7 +15,7 @@ from adasto.engine.batching.interpreter import over_runs
 from adasto.engine.batching.layout import Layout, PerRun, is_per_run
 from adasto.engine.batching.traced import Traced, trace
 from adasto.engine.record import Metric, Running
-from adasto.engine.step import Run, State, Stepper, add_compensated
+from adasto.engine.step import Run, State, Stepper, add_compensated, has_finite_loss
 from adasto.random.streams import run_key
 from adasto.results.layout import check_name
 from adasto.results.status import Status
@@ -129,6 +129,12 @@ def is_finite(tree: Any) -> jax.Array:
     return jnp.equal(sum(jnp.sum(0 * leaf) for leaf in jax.tree.leaves(tree)), 0)
 
 
+def all_moved(motion: Any) -> jax.Array:
+    return jnp.all(
+        jnp.array([jnp.min(flags, initial=MOVED) >= MOVED for flags in jax.tree.leaves(motion)])
+    )
+
+
 def _strong(like: Any) -> jax.ShapeDtypeStruct:
     return jax.ShapeDtypeStruct(like.shape, like.dtype)
 
@@ -160,13 +166,13 @@ def _advance(
     half: jax.Array,
 ) -> Tracked:
     """One step, and the status that it would give a live run."""
-    run, updates = stepper.advance(before.run, drawn)
+    run, updates, moved = stepper.advance(before.run, drawn)
     state = stepper.state(run)
 
-    def note(flags: jax.Array, old: jax.Array, new: jax.Array, update: jax.Array) -> jax.Array:
-        return flags | (PUSHED * (update != 0) + MOVED * (new != old)).astype(flags.dtype)
+    def note(flags: jax.Array, update: jax.Array, moved: jax.Array) -> jax.Array:
+        return flags | (PUSHED * (update != 0) + MOVED * moved).astype(flags.dtype)
 
-    noted = jax.tree.map(note, before.motion, before.run.iterate, run.iterate, updates)
+    noted = jax.tree.map(note, before.motion, updates, moved)
     motion = optax.tree.where(run.step > half, noted, before.motion)
     totals = {
         name: _accumulate(
@@ -186,7 +192,7 @@ def _accumulate(combine: str, so_far: tuple[Any, Any], value: Any, step: jax.Arr
     if combine == "max":
         total = jax.tree.map(lax.max, total, value)
     else:
-        total, lost = add_compensated(total, lost, value)
+        total, lost, _ = add_compensated(total, optax.tree.add(value, lost))
         # An infinite term would otherwise turn an infinite sum into NaN.
         lost = jax.tree.map(lambda x: jnp.where(jnp.isfinite(x), x, 0), lost)
     # Until step 1 the total holds the start's value, for a checkpoint at step 0.
@@ -212,7 +218,7 @@ def _measure(
             if column in values:
                 raise ValueError(f"Two metrics would both be named {column!r}.")
             values[column] = leaf
-    return values, jnp.isfinite(state.loss)
+    return values, has_finite_loss(state)
 
 
 def _evaluate(name: str, metric: Metric, state: State) -> Any:

@@ -36,16 +36,23 @@ class State:
         self.opt_state = run.opt_state
         self.cell = stepper.cell
         self._objective = functools.partial(stepper.problem.oracle.objective, stepper.problem.loss)
+        self._loss_was_read = False
 
     @property
     def loss(self) -> jax.Array:
         """The true objective at `params`. It costs nothing unless read."""
+        self._loss_was_read = True
         return self._objective(self.params)
 
     @property
     def grad(self) -> Any:
         """Its gradient."""
         return jax.grad(self._objective)(self.params)
+
+
+def has_finite_loss(state: State) -> jax.Array:
+    """Unless the loss has been read, a sample of a large data set stands in for all of it."""
+    return jnp.isfinite(state._objective(state.params, rough=not state._loss_was_read))
 
 
 class Stepper:
@@ -88,8 +95,8 @@ class Stepper:
     def draw(self, key: jax.Array, pair: Any) -> Any:
         return self.problem.oracle.draw(key, pair, self._params)
 
-    def advance(self, run: Run, drawn: Any) -> tuple[Run, Any]:
-        """The next run and the updates that led to it, given this step's random numbers."""
+    def advance(self, run: Run, drawn: Any) -> tuple[Run, Any, Any]:
+        """From this step's random numbers: the next run, the updates, and which entries moved."""
         point = self.optimizer.gradient_point(run.iterate)
         seen = self.problem.oracle.observe(self.problem.loss, point, run.key, run.step, drawn)
         # The barriers make XLA compute the gradient and the updates once, not once per use.
@@ -98,15 +105,18 @@ class Stepper:
         updates = jax.tree.map(_poison, updates, self.optimizer.iterate(seen.grad))
         updates = jax.tree.map(lax.optimization_barrier, updates)
         # An update that cancels a parameter, as a projection's does, must leave exactly 0.
-        lost = jax.tree.map(
-            lambda x, u, rest: jnp.where(u == -x, 0, rest), run.iterate, updates, run.lost
+        owed = jax.tree.map(
+            lambda x, u, rest: u + jnp.where(u == -x, 0, rest), run.iterate, updates, run.lost
         )
-        iterate, lost = add_compensated(run.iterate, lost, updates)
-        return Run(run.step + 1, run.key, iterate, lost, opt_state), updates
+        iterate, lost, moved = add_compensated(run.iterate, owed)
+        return Run(run.step + 1, run.key, iterate, lost, opt_state), updates, moved
 
 
-def add_compensated(total: Any, lost: Any, terms: Any) -> tuple[Any, Any]:
-    """Kahan's summation, leaf by leaf: the new total and what rounding dropped from it."""
+def add_compensated(total: Any, owed: Any) -> tuple[Any, Any, Any]:
+    """Kahan's step, leaf by leaf: the new total, what rounding dropped, and where it changed.
+
+    `owed` is the new term plus what was dropped before.
+    """
 
     def add(old: jax.Array, owed: jax.Array) -> jax.Array:
         if old.dtype.itemsize >= 4:
@@ -115,9 +125,14 @@ def add_compensated(total: Any, lost: Any, terms: Any) -> tuple[Any, Any]:
         bits = jnp.finfo(old.dtype)
         return lax.reduce_precision(old + owed, bits.nexp, bits.nmant)
 
-    owed = optax.tree.add(terms, lost)
-    new = jax.tree.map(add, total, owed)
-    return new, optax.tree.sub(owed, optax.tree.sub(new, total))
+    def one(old: jax.Array, owed: jax.Array) -> tuple[jax.Array, ...]:
+        owed = lax.optimization_barrier(owed)
+        # The remainder comes first, so that the total can then change in place.
+        lost, old, owed = lax.optimization_barrier((owed - (add(old, owed) - old), old, owed))
+        return add(old, owed), lost, lost != owed
+
+    parts = jax.tree.map(one, total, owed)
+    return jax.tree.transpose(jax.tree.structure(total), jax.tree.structure((0, 0, 0)), parts)
 
 
 def _poison(update: jax.Array, grad: jax.Array) -> jax.Array:

@@ -1,6 +1,7 @@
 """Gradients of mini-batches, of a fixed size or of one that follows a schedule."""
 
 import dataclasses
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -44,8 +45,11 @@ class MiniBatches:
     examples: DataSet | Sampler
     batch_size: Any
 
-    def objective(self, loss: Callable[..., Any], params: Any) -> jax.Array:
+    def objective(self, loss: Callable[..., Any], params: Any, rough: bool = False) -> jax.Array:
         data = self.examples.everything(working_dtype(params))
+        if rough:
+            every = math.ceil(count_rows(data) / _EVALUATION_ROWS)
+            data = jax.tree.map(lambda leaf: leaf[::every], data)
         rows = count_rows(data)
 
         def mean(batch: Any) -> jax.Array:

@@ -44,7 +44,7 @@ class Noise:
                 raise ValueError(f"sigma must not be negative, not {self.sigma}.")
             object.__setattr__(self, "sigma", sigma)
 
-    def objective(self, loss: Callable[..., Any], params: Any) -> jax.Array:
+    def objective(self, loss: Callable[..., Any], params: Any, rough: bool = False) -> jax.Array:
         return call_loss(loss, params, key=fixed_key)
 
     def draw(self, key: jax.Array, pair: Any, params: Any) -> Any:

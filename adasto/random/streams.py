@@ -44,10 +44,21 @@ def run_key(seed: Any, run: Any, generation: Any = 0) -> jax.Array:
     return jnp.stack(threefry((seed[0], seed[1]), counter))
 
 
-def words(key: jax.Array, purpose: Purpose, time: Any, index: Any) -> Words:
+def words(key: jax.Array, purpose: Purpose, time: Any, index: Any, pause: Any = tuple) -> Words:
     """64 random bits for each index."""
     place = jnp.asarray(index).astype(jnp.uint32) | np.uint32(purpose << _INDEX_BITS)
-    return threefry((key[0], key[1]), (jnp.asarray(time).astype(jnp.uint32), place))
+    return threefry((key[0], key[1]), (jnp.asarray(time).astype(jnp.uint32), place), pause)
+
+
+def many_words(key: jax.Array, purpose: Purpose, time: Any, index: Any) -> Words:
+    """`words` for an array of indices, computed once however often they are used."""
+    return jax.lax.optimization_barrier(words(key, purpose, time, index, end_of_loop))
+
+
+@jax.jit
+def end_of_loop(halfway: Words) -> Words:
+    """Each round waits for the last. Short loops let the CPU work on several turns at once."""
+    return jax.lax.optimization_barrier(halfway)
 
 
 def jax_key(key: jax.Array, purpose: Purpose, time: Any, index: Any = 0) -> jax.Array:

@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from adasto.random.streams import Purpose, words
+from adasto.random.streams import Purpose, many_words, words
 from adasto.random.threefry import Words, threefry
 
 _FEISTEL_ROUNDS = 8
@@ -50,7 +50,7 @@ def polar(key: jax.Array, pair: Any, size: int, dtype: Any) -> tuple[jax.Array, 
 
 def integers(key: jax.Array, pair: Any, index: jax.Array, bound: int) -> jax.Array:
     """Uniform integers below `bound`, one per index and step."""
-    bits = _by_step(*lax.optimization_barrier(words(key, Purpose.EXAMPLES, pair, index)))
+    bits = _by_step(*many_words(key, Purpose.EXAMPLES, pair, index))
     if bound > 2**16:
         # The remainder favours small values by bound / 2³². One redraw squares that bias.
         again = _by_step(*words(key, Purpose.REDRAW, pair, index))
@@ -86,8 +86,7 @@ def _bits(key: jax.Array, pair: Any, size: int, dtype: Any) -> tuple[Words, Word
     """Two words per coordinate, and two more for float64."""
 
     def draw(purpose: Purpose) -> Words:
-        # Without the barrier XLA runs the generator again for each use of its output.
-        return lax.optimization_barrier(words(key, purpose, pair, lax.iota(jnp.uint32, size)))
+        return many_words(key, purpose, pair, lax.iota(jnp.uint32, size))
 
     return draw(Purpose.NOISE), draw(Purpose.LOW_BITS) if dtype == np.float64 else (None, None)
 

@@ -6,18 +6,19 @@ shared, so a step count and the schedules that read it cost one scalar per step.
 no rule of its own goes to `jax.vmap`, so the rules change speed, never meaning.
 """
 
+import itertools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import jax
 import numpy as np
 from jax import lax
 from jax.extend import core
 
-from adasto.engine.batching import runs_last
+from adasto.engine.batching import rules
 from adasto.engine.batching.layout import Layout, PerRun, is_per_run
 from adasto.engine.batching.rewrites import rewrite
-from adasto.engine.batching.traced import trace
+from adasto.engine.batching.traced import Traced, trace
 
 # Derivatives have been taken by now, so custom rules and checkpoints are plain calls.
 _CALLS = {
@@ -27,16 +28,51 @@ _CALLS = {
     "custom_jvp_call": "call_jaxpr",
     "custom_vjp_call": "call_jaxpr",
 }
+_COSTLY = frozenset({"pow", "exp", "expm1", "log", "log1p", "sin", "cos", "tanh", "logistic"})
+
+Memo: TypeAlias = dict[int, Any]
+"""By an equation's position, its outputs; or for a call, the memo of what it calls."""
 
 
-def over_runs(function: Callable[..., Any], layout: Layout, *args: Any) -> Any:
-    """Apply a single-run function to pytrees whose leaves are `PerRun` or shared."""
+def over_runs(
+    function: Callable[..., Any], layout: Layout, *args: Any, memo: Memo | None = None
+) -> Any:
+    """Apply a single-run function to pytrees whose leaves are `PerRun` or shared.
+
+    The equations in `memo` are not computed again.
+    """
     leaves, structure = jax.tree.flatten(args, is_leaf=is_per_run)
-    traced = trace(function, *structure.unflatten(map(layout.single, leaves)))
-    return jax.tree.structure(traced.output).unflatten(_evaluate(traced.jaxpr, leaves, layout))
+    if not isinstance(function, Traced):
+        function = trace(function, *structure.unflatten(map(layout.single, leaves)))
+    outputs = _evaluate(function.jaxpr, leaves, layout, memo)
+    return jax.tree.structure(function.output).unflatten(outputs)
 
 
-def _evaluate(jaxpr: Any, args: Sequence[Any], layout: Layout) -> list[Any]:
+def scalars_of(function: Traced, args: Sequence[Any]) -> tuple[list[Any], Memo]:
+    """What scalar arithmetic makes of some arguments: the outputs, and the costly equations.
+
+    None stands for a value that is not known.
+    """
+
+    def evaluate(jaxpr: Any, args: Sequence[Any], memo: Memo) -> list[Any]:
+        def apply(position: int, equation: Any, following: Any, inputs: list[Any]) -> Any:
+            name = equation.primitive.name
+            if name in _CALLS:
+                inner = equation.params[_CALLS[name]]
+                return evaluate(inner, inputs, memo.setdefault(position, {}))
+            if name not in rules.ELEMENTWISE or any(x is None or np.ndim(x) for x in inputs):
+                return [None] * len(equation.outvars)
+            outputs = rules.bind(equation, *inputs)
+            if name in _COSTLY:
+                memo[position] = outputs
+            return outputs
+
+        return _walk(jaxpr, args, apply)
+
+    return evaluate(function.jaxpr, args, memo := {}), memo
+
+
+def _walk(jaxpr: Any, args: Sequence[Any], apply: Callable[..., Sequence[Any]]) -> list[Any]:
     consts, jaxpr = getattr(jaxpr, "consts", ()), getattr(jaxpr, "jaxpr", jaxpr)
     values = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*consts, *args], strict=True))
 
@@ -44,38 +80,33 @@ def _evaluate(jaxpr: Any, args: Sequence[Any], layout: Layout) -> list[Any]:
         dtype = getattr(atom.aval, "dtype", None)
         return np.asarray(atom.val, dtype) if type(atom) is core.Literal else values[atom]
 
-    for equation in jaxpr.eqns:
-        outputs = _apply(equation, [read(atom) for atom in equation.invars], layout)
+    pairs = itertools.zip_longest(jaxpr.eqns, jaxpr.eqns[1:])
+    for position, (equation, following) in enumerate(pairs):
+        outputs = apply(position, equation, following, [read(atom) for atom in equation.invars])
         values.update(zip(equation.outvars, outputs, strict=True))
     return [read(atom) for atom in jaxpr.outvars]
 
 
-def _apply(equation: Any, inputs: list[Any], layout: Layout) -> Sequence[Any]:
-    name, params = equation.primitive.name, equation.params
+def _evaluate(
+    jaxpr: Any, args: Sequence[Any], layout: Layout, memo: Memo | None = None
+) -> list[Any]:
+    def apply(position: int, equation: Any, following: Any, inputs: list[Any]) -> Sequence[Any]:
+        name, params, known = equation.primitive.name, equation.params, (memo or {}).get(position)
+        if name in _CALLS:
+            return _evaluate(params[_CALLS[name]], inputs, layout, known)
+        if known:
+            return known
+        if replacement := rewrite(equation, layout.on_cpu):
+            return over_runs(replacement, layout, *inputs)
+        if not any(map(is_per_run, inputs)):
+            return rules.bind(equation, *inputs)
+        if name == "cond":
+            return _cond(params["branches"], inputs[0], inputs[1:], layout)
+        if name == "while" and (outputs := _while(params, inputs, layout)):
+            return outputs
+        return rules.apply(equation, following, inputs, layout)
 
-    def bind(*args: Any) -> Sequence[Any]:
-        outputs = equation.primitive.bind(*args, **params)
-        return outputs if equation.primitive.multiple_results else [outputs]
-
-    if name in _CALLS:
-        return _evaluate(params[_CALLS[name]], inputs, layout)
-    if replacement := rewrite(equation, layout.on_cpu):
-        return over_runs(replacement, layout, *inputs)
-    if not any(map(is_per_run, inputs)):
-        return bind(*inputs)
-    if name == "optimization_barrier":
-        return lax.optimization_barrier(inputs)
-    if name == "cond":
-        return _cond(params["branches"], inputs[0], inputs[1:], layout)
-    if name == "while" and (outputs := _while(params, inputs, layout)):
-        return outputs
-    arrays = runs_last.apply(equation, inputs, layout) if layout.runs_last else None
-    if arrays is None:
-        axes = [layout.axis if is_per_run(value) else None for value in inputs]
-        arrays = jax.vmap(bind, axes, layout.axis)(*jax.tree.leaves(inputs))
-        if name == "gather" and layout.on_cpu:  # it would make every loop it joins a scalar one
-            arrays = lax.optimization_barrier(arrays)
-    return [PerRun(array) for array in arrays]
+    return _walk(jaxpr, args, apply)
 
 
 def _per_run_outputs(jaxpr: Any, args: Sequence[Any], layout: Layout) -> list[bool]:

@@ -1,23 +1,43 @@
 """Arrays that hold one value per run of a block."""
 
 import dataclasses
+import functools
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.experimental import layout as memory_layout
 
 
-@jax.tree_util.register_dataclass
+@functools.partial(
+    jax.tree_util.register_dataclass,
+    data_fields=["array"],
+    meta_fields=[],
+    drop_fields=["dense", "rows"],
+)
 @dataclasses.dataclass(frozen=True)
 class PerRun:
     """A value that differs between runs. A bare array beside it is shared by all of them."""
 
     array: jax.Array
+    dense: bool = True
+    """Whether it is stored, or made number by number from stored arrays of its own shape."""
+    rows: Any = None
+    """The `Rows` of a table that the array is a copy of, if it is one."""
 
 
 def is_per_run(value: Any) -> bool:
     return isinstance(value, PerRun)
+
+
+def stored(x: jax.Array) -> jax.Array:
+    """Computed once and kept row by row. Behind a bare barrier XLA may keep it transposed."""
+    return lax.optimization_barrier(_by_rows(x))
+
+
+def _by_rows(x: jax.Array) -> jax.Array:
+    return memory_layout.with_layout_constraint(x, memory_layout.Layout(tuple(range(x.ndim))))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -32,6 +52,22 @@ class Layout:
     @property
     def axis(self) -> int:
         return -1 if self.runs_last else 0
+
+    def shape(self, single: tuple[int, ...]) -> tuple[int, ...]:
+        return (*single, self.width) if self.runs_last else (self.width, *single)
+
+    def flat(self, value: Any) -> Any:
+        """With runs first, a run's numbers on one axis: loops vectorise along the last alone."""
+        if self.runs_last or not (self.on_cpu and is_per_run(value) and value.array.ndim > 2):
+            return value
+        return (
+            PerRun(value.array.reshape(self.width, -1))
+            if value.dense
+            else PerRun(_by_rows(value.array))
+        )
+
+    def unflat(self, value: Any, like: Any) -> Any:
+        return PerRun(value.array.reshape(like.array.shape)) if is_per_run(like) else value
 
     def pack(self, runs_first: jax.Array) -> PerRun:
         return PerRun(jnp.moveaxis(runs_first, 0, self.axis))

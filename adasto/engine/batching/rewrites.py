@@ -10,6 +10,8 @@ from jax import lax
 
 from adasto.random.threefry import Words, threefry
 
+_MOST_CHOICES = 128
+
 
 def rewrite(equation: Any, on_cpu: bool) -> Callable[..., list[Any]] | None:
     """A single-run function to evaluate in place of the equation, or None to keep it."""
@@ -21,6 +23,8 @@ def rewrite(equation: Any, on_cpu: bool) -> Callable[..., list[Any]] | None:
         pair = len(types) == 2 and types[0].shape == types[1].shape
         if pair and all(t.dtype in (jnp.float32, jnp.uint32) for t in types):
             return _in_one_loop
+    if on_cpu and name == "scatter-add" and _adds_one_per_row(types, params):
+        return _add_by_choice
     if (
         on_cpu
         and name in ("random_bits", "random_split", "random_fold_in")
@@ -44,6 +48,26 @@ def _in_one_loop(*pair: jax.Array) -> list[jax.Array]:
     packed = lax.optimization_barrier(packed)
     parts = (lax.real(packed), lax.imag(packed))
     return [lax.bitcast_convert_type(part, x.dtype) for part, x in zip(parts, pair, strict=True)]
+
+
+def _adds_one_per_row(types: list[Any], params: dict[str, Any]) -> bool:
+    """The gradient of `take_along_axis` on a short last axis, as in a loss with integer labels."""
+    target, numbers = types[0], params["dimension_numbers"]
+    rows = tuple(range(target.ndim - 1))
+    return (
+        numbers.operand_batching_dims == numbers.scatter_indices_batching_dims == rows
+        and numbers.inserted_window_dims == numbers.scatter_dims_to_operand_dims == (len(rows),)
+        and types[1].size == types[2].size == math.prod(target.shape[:-1])
+        and target.shape[-1] <= _MOST_CHOICES
+        and jnp.issubdtype(target.dtype, jnp.floating)
+        and params["mode"] != lax.GatherScatterMode.CLIP
+    )
+
+
+def _add_by_choice(target: jax.Array, places: jax.Array, terms: jax.Array) -> list[jax.Array]:
+    column = (*target.shape[:-1], 1)
+    index = lax.broadcasted_iota(jnp.int32, target.shape, target.ndim - 1)
+    return [target + jnp.where(index == places.reshape(column), terms.reshape(column), 0)]
 
 
 def _is_default(key_type: Any) -> bool:

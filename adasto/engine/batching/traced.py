@@ -50,7 +50,8 @@ def _cost(jaxpr: Any) -> Cost:
         repeats = equation.params["length"] if equation.primitive.name == "scan" else 1
         work += repeats * sum(cost.work for cost in inner)
         matrix_work += repeats * sum(cost.matrix_work for cost in inner)
-        made = 0 if inner else sum(map(_size, equation.outvars))
+        computes = not inner and equation.primitive.name != "optimization_barrier"
+        made = computes * sum(map(_size, equation.outvars))
         work, largest = work + made, max(largest, made, *(cost.largest for cost in inner))
         if equation.primitive.name == "dot_general":
             (contracted, _), _ = equation.params["dimension_numbers"]

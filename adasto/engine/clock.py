@@ -1,0 +1,47 @@
+"""The schedules of a chunk of steps, computed at once.
+
+One scalar `pow` takes as long as a step of a hundred coordinates, and a vector of them no longer.
+"""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax import lax
+
+from adasto.engine.batching.interpreter import Memo, scalars_of
+from adasto.engine.program import Program
+
+
+def look_ahead(program: Program, cell: Any, shared: list[Any], start: Any, steps: int) -> Memo:
+    """The costly scalars of each step of a chunk, from the `shared` leaves at place `start`.
+
+    A step has the same place in its chunk wherever the runs paused, so it rounds the same way.
+    """
+    unknown = [None] * len(jax.tree.leaves(program.draw.output))
+
+    def tick(counters: list[Any]) -> tuple[list[Any], Memo]:
+        after, memo = scalars_of(
+            program.advance, [*jax.tree.leaves(cell), *counters, *unknown, None]
+        )
+        return [
+            None if old is None else new for old, new in zip(counters, after, strict=True)
+        ], memo
+
+    counters = [
+        x if x is not None and jnp.issubdtype(x.dtype, jnp.integer) else None for x in shared
+    ]
+    while True:  # a counter that reads anything but counters cannot be known ahead
+        after, memo = jax.eval_shape(tick, counters)
+        if jax.tree.structure(after) == jax.tree.structure(counters):
+            break
+        counters = [None if new is None else old for old, new in zip(counters, after, strict=True)]
+    if not jax.tree.leaves(memo):
+        return {}
+
+    def count(counters: list[Any], place: jax.Array) -> tuple[Any, Any]:
+        return optax.tree.where(place < start, counters, tick(counters)[0]), counters
+
+    _, each_step = lax.scan(count, counters, lax.iota(jnp.int32, steps))
+    return lax.optimization_barrier(jax.vmap(lambda counters: tick(counters)[1])(each_step))
