@@ -23,6 +23,12 @@ def is_numeric(value: Any) -> bool:
     return isinstance(value, (jax.Array, np.ndarray, np.generic, int, float, complex))
 
 
+def is_key(value: Any) -> bool:
+    """Whether a value is an array of JAX's typed random keys, or the type of one."""
+    is_jax = isinstance(value, jax.Array | jax.ShapeDtypeStruct)
+    return is_jax and jnp.issubdtype(value.dtype, jax.dtypes.prng_key)
+
+
 def value_at(setting: Any, count: Any) -> Any:
     """Read a number or a schedule at optax's `count`, which is 0 on the first update."""
     return setting(count) if callable(setting) else setting

@@ -1,4 +1,4 @@
-"""Finding one kind of state inside an optimizer's state."""
+"""Questions about pytrees that several layers ask."""
 
 from typing import Any
 
@@ -9,6 +9,11 @@ def nodes(tree: Any, kind: type) -> list[Any]:
     """The outermost subtrees of a given type."""
     found = jax.tree.leaves(tree, is_leaf=lambda node: isinstance(node, kind))
     return [node for node in found if isinstance(node, kind)]
+
+
+def tree_bytes(tree: Any) -> int:
+    """The size of a tree of arrays or of their types."""
+    return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(tree))
 
 
 def only_node(opt_state: Any, kind: type, made_by: str) -> Any:

@@ -48,10 +48,8 @@ def run(size: Size) -> Findings:
     adasto.plot.survival(results["saddle"], label=f"{runs:,} plain runs", ax=split)
     near = stats.survival(results["saddle"], 100, confidence=0.999)
 
-    at, clones = (
-        [1, 3, 10, 30, 100, 200, 300, 500, 700, 1000, 1400, 2000, 2500],
-        size.runs(500_000, 40_000),
-    )
+    at = [1, 3, 10, 30, 100, 200, 300, 500, 700, 1000, 1400, 2000, 2500]
+    clones = size.runs(500_000, 40_000)
     tail = adasto.tail_probability(
         CASES["saddle"], OPTIMIZER, stop=left_it, steps=at[-1], runs=clones, at=at
     )

@@ -8,7 +8,7 @@ import pytest
 
 import adasto
 from adasto import Problem, Record, Status, landscapes, noise, simulate, sweep
-from adasto.engine import study
+from adasto.engine import memory, part
 from tests.cases import assert_same_result, bowl, noisy_bowl
 
 SIZE = {"steps": 70, "runs": 9, "seed": 3}
@@ -87,14 +87,14 @@ def test_a_large_grid_goes_in_pieces(monkeypatch):
 
     grid = {"rate": np.linspace(0.01, 1, 75)}
     whole = sweep(build, grid, **SIZE)
-    monkeypatch.setattr(study, "_PIECE_BYTES", 9 * 35 * 10)
+    monkeypatch.setattr(part, "_PIECE_BYTES", 9 * 35 * 10)
     pieces = sweep(build, grid, **SIZE, keep_state=False)
     np.testing.assert_array_equal(pieces.metrics["loss"], whole.metrics["loss"])
     with pytest.raises(ValueError, match="keep_state=False"):
         _ = pieces.params
 
-    monkeypatch.setattr(study, "_PIECE_BYTES", 2**22)
-    monkeypatch.setattr(study.memory, "available_bytes", lambda: 40e6)
+    monkeypatch.setattr(part, "_PIECE_BYTES", 2**22)
+    monkeypatch.setattr(memory, "available_bytes", lambda: 40e6)
     wide = {
         "build": lambda rate: (noisy_bowl(1000), optax.sgd(rate)),
         "grid": grid,

@@ -9,11 +9,12 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-import numpy as np
+import jax.numpy as jnp
 import optax
 
 import adasto
-from adasto.arguments import whole_number
+from adasto.arguments import positive_number
+from adasto.cli.settings import split
 
 _LAWS = ("gaussian", "uniform", "rademacher", "student_t")
 _DATA_PROBLEMS = ("logistic_regression", "robust_regression", "low_rank", "mlp")
@@ -44,7 +45,7 @@ class Choice:
 
 
 def problem(text: str) -> Choice:
-    name, settings = _split(text)
+    name, settings = split(text)
     if ":" in name:
         return Choice(text, _imported(name), settings)
     name = name.lower().replace("-", "_")
@@ -57,7 +58,7 @@ def problem(text: str) -> Choice:
 
 
 def optimizer(text: str) -> Choice:
-    name, settings = _split(text)
+    name, settings = split(text)
     if ":" in name:
         return Choice(text, _imported(name), settings)
     name = name.lower()
@@ -76,50 +77,18 @@ def optimizer(text: str) -> Choice:
     )
 
 
-def axes(texts: list[str]) -> dict[str, list[Any]]:
-    """A grid from `name=a,b,c`, `name=first:last:count` and `name=first:last:count:log`."""
-    grid = {}
-    for text in texts:
-        name, _, given = (part.strip() for part in text.partition("="))
-        name, values = name.replace("-", "_"), [value(x) for x in given.split(",") if x.strip()]
-        if not values or name in grid:
-            raise ValueError(
-                f"Give each --grid axis once, as name=a,b or name=0:1:5, not {text!r}."
-            )
-        if ":" in given and name not in ("problem", "optimizer"):
-            try:
-                first, last, count = given.removesuffix(":log").split(":")
-                space = np.geomspace if given.endswith(":log") else np.linspace
-                count = whole_number("count", value(count), most=10**6)
-                values = [float(f"{x:.12g}") for x in space(float(first), float(last), count)]
-            except (ValueError, TypeError):
-                raise ValueError(
-                    f"Write a range as first:last:count[:log], not {given!r}."
-                ) from None
-        whole = name in ("dim", "batch_size") and all(
-            type(x) is float and x.is_integer() for x in values
-        )
-        grid[name] = [int(x) for x in values] if whole else values
-    return grid
-
-
-def value(text: str) -> Any:
-    """An int, a float or a boolean if the text spells one, else the text."""
-    for number in (int, float):
-        try:
-            return number(text)
-        except ValueError:
-            continue
-    return {"true": True, "false": False}.get(text.strip().lower(), text.strip())
-
-
-def _split(text: str) -> tuple[str, dict[str, Any]]:
-    name, *pairs = (part.strip() for part in text.rstrip(", ").split(","))
-    for pair in pairs:
-        if "=" not in pair:
-            raise ValueError(f"Write settings as name=value, as in well,dim=3; got {pair!r}.")
-    split = (pair.partition("=") for pair in pairs)
-    return name, {key.strip().replace("-", "_"): value(given) for key, _, given in split}
+def escape_level(problem: Any, drop: float | None) -> Any:
+    """The loss below which a run has escaped. In a sweep the problem's settings may be traced."""
+    if not isinstance(problem, adasto.Problem):
+        raise TypeError(f"--problem must give an adasto.Problem, not a {type(problem).__name__}.")
+    if problem.has_random_start:
+        raise ValueError("Escape needs a problem with a fixed start, and this one draws its own.")
+    start = problem.objective(problem.init)
+    if drop is not None:
+        return start - positive_number("--drop", drop)
+    minima = [problem.objective(p.params) for p in problem.critical_points if p.kind == "minimum"]
+    depth = start - jnp.min(jnp.array([start, *minima]))
+    return start - jnp.where(depth > 0, depth / 4, 0.1)
 
 
 def _imported(name: str) -> Callable[..., Any]:

@@ -26,10 +26,8 @@ def compare(
     report, known = Report(json, figure), adasto.Record().metrics
     if metric not in known:
         raise ValueError(f"--metric must be {' or '.join(known)}, not {metric!r}.")
-    task, methods = (
-        catalogue.problem(problem)(),
-        [catalogue.optimizer(x)() for x in (first, second)],
-    )
+    task = catalogue.problem(problem)()
+    methods = [catalogue.optimizer(x)() for x in (first, second)]
     size: Any = {
         "steps": steps,
         "runs": runs,

@@ -8,6 +8,7 @@ import typer
 
 import adasto
 from adasto.cli import options
+from adasto.cli.figures import draw_escape
 
 
 def escape(
@@ -32,7 +33,7 @@ def escape(
     report = Report(json, figure, save)
     task, method = catalogue.problem(problem)(), catalogue.optimizer(optimizer)()
     radius = positive_number("--radius", radius)
-    level = float(escape_level(task, drop))
+    level = float(catalogue.escape_level(task, drop))
     size: dict[str, Any] = {"runs": runs, "seed": seed, "record": None}
     timed = adasto.simulate(task, method, steps=steps, stop=lambda s: s.loss < level, **size)
     # The same runs again, left to go on to the last step. One step first, to compile.
@@ -58,47 +59,4 @@ def escape(
     )
     report.destinations(ends, radius)
     report.add(f"Throughput: {speed / 1e6:,.1f} million steps a second", steps_per_second=speed)
-    report.finish(timed, lambda canvas: _draw(canvas, title, task, method, timed, ends))
-
-
-def escape_level(problem: Any, drop: float | None) -> Any:
-    """The loss below which a run has escaped. In a sweep the problem's settings may be traced."""
-    import jax.numpy as jnp
-
-    from adasto.arguments import positive_number
-
-    if not isinstance(problem, adasto.Problem):
-        raise TypeError(f"--problem must give an adasto.Problem, not a {type(problem).__name__}.")
-    if problem.has_random_start:
-        raise ValueError("Escape needs a problem with a fixed start, and this one draws its own.")
-    start = problem.objective(problem.init)
-    if drop is not None:
-        return start - positive_number("--drop", drop)
-    minima = [problem.objective(p.params) for p in problem.critical_points if p.kind == "minimum"]
-    depth = start - jnp.min(jnp.array([start, *minima]))
-    return start - jnp.where(depth > 0, depth / 4, 0.1)
-
-
-def _draw(figure: Any, title: str, problem: Any, optimizer: Any, result: Any, ends: Any) -> None:
-    from adasto.plot.canvas import literal
-
-    figure.set_size_inches(11, 4.2)
-    figure.suptitle(literal(title))
-    left, right = figure.subplots(1, 2)
-    adasto.plot.survival(result, ax=left).set(ylabel="share not yet escaped (95% band)")
-    if getattr(problem.init, "shape", None) == (2,):
-        steps = min(result.steps, 2000)
-        record = adasto.Record({"params": lambda state: state.params}, at=range(steps + 1))
-        some = adasto.simulate(
-            problem, optimizer, steps=steps, runs=12, seed=result.seed, record=record
-        )
-        adasto.plot.trajectories(some, problem, ax=right).set_title(
-            f"Runs 0 to 11, {steps:,} steps"
-        )
-        return
-    seen = ends.value > 0
-    errors = [(ends.value - ends.low)[seen], (ends.high - ends.value)[seen]]
-    right.barh(
-        [literal(name) for name in ends.coords["destination"][seen]], ends.value[seen], xerr=errors
-    )
-    right.set(xlabel="share of runs at the last step (95% interval)")
+    report.finish(timed, lambda canvas: draw_escape(canvas, title, task, method, timed, ends))

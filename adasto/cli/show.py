@@ -7,6 +7,7 @@ import typer
 
 import adasto
 from adasto.cli import options
+from adasto.cli.figures import draw_grid
 
 
 def show(
@@ -16,7 +17,6 @@ def show(
 ) -> None:
     """Summarise a saved result."""
     from adasto.cli.report import Report
-    from adasto.cli.sweep import draw_grid
 
     report, result, stats = Report(json, figure), adasto.load(file), adasto.stats
     scalars = [

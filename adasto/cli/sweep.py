@@ -6,6 +6,7 @@ import typer
 
 import adasto
 from adasto.cli import options
+from adasto.cli.figures import draw_grid
 
 _MEASURES = ("loss", "grad_norm_sq", "escaped", "escape_time")
 
@@ -40,24 +41,21 @@ def sweep(
     json: options.Json = False,
 ) -> None:
     """Measure one quantity in every cell of a grid of settings."""
-    from adasto.cli import catalogue
-    from adasto.cli.escape import escape_level
+    from adasto.cli import catalogue, settings
     from adasto.cli.report import Report
 
-    report, measure, axes = (
-        Report(json, figure, save),
-        measure.replace("-", "_"),
-        catalogue.axes(grid),
-    )
+    report = Report(json, figure, save)
+    measure = measure.replace("-", "_")
+    axes = settings.axes(grid)
     if measure not in _MEASURES:
         raise ValueError(f"--measure must be one of {', '.join(_MEASURES)}, not {measure!r}.")
     if figure and len(axes) > 2:
         raise ValueError("--figure can draw a grid of one or two axes.")
     tasks = {name: catalogue.problem(name) for name in axes.get("problem", [problem])}
     methods = {name: catalogue.optimizer(name) for name in axes.get("optimizer", [optimizer])}
-    settings = {x for choice in (*tasks.values(), *methods.values()) for x in choice.accepted}
-    for name in axes.keys() - settings - {"problem", "optimizer"}:
-        raise ValueError(f"Nothing has a setting {name}. There are: {', '.join(sorted(settings))}.")
+    known = {x for choice in (*tasks.values(), *methods.values()) for x in choice.accepted}
+    for name in axes.keys() - known - {"problem", "optimizer"}:
+        raise ValueError(f"Nothing has a setting {name}. There are: {', '.join(sorted(known))}.")
 
     def task(cell: dict[str, Any]) -> Any:
         return tasks[cell.get("problem", problem)](**cell)
@@ -68,7 +66,7 @@ def sweep(
     how: Any = {"execution": adasto.Execution(snapshot=snapshot), "keep_state": save is not None}
     if measure.startswith("escape"):
         how |= {
-            "stop": lambda state: state.loss < escape_level(task(state.cell), drop),
+            "stop": lambda state: state.loss < catalogue.escape_level(task(state.cell), drop),
             "record": None,
         }
     result = adasto.sweep(build, axes, steps=steps, runs=runs, seed=seed, **how)
@@ -83,12 +81,3 @@ def sweep(
     report.study(result, title, problem=problem, optimizer=optimizer)
     report.add(estimate.table(), estimate=estimate)
     report.finish(result, lambda canvas: draw_grid(estimate, canvas.subplots()))
-
-
-def draw_grid(estimate: Any, ax: Any) -> None:
-    """Curves along the one numeric axis, or a heat map of two."""
-    numeric = [name for name, values in estimate.coords.items() if values.dtype.kind != "U"]
-    if len(estimate.coords) == 1 or len(numeric) == 1:
-        adasto.plot.curves(estimate, x=next(iter(numeric), None), marker="o", ax=ax)
-    else:
-        adasto.plot.heatmap(estimate, ax=ax)

@@ -39,10 +39,8 @@ class Block(NamedTuple):
         if chosen.all():
             first, last = self.runs[[0, -1]]
             runs = slice(first, last + 1) if last - first == columns - 1 else self.runs
-            source, target = (
-                np.s_[:rows, :columns],
-                (slice(self.cells[0], self.cells[-1] + 1), runs),
-            )
+            source = np.s_[:rows, :columns]
+            target = (slice(self.cells[0], self.cells[-1] + 1), runs)
         else:
             source = np.nonzero(chosen)
             target = (self.cells[source[0]], self.runs[source[1]])

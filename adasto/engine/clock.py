@@ -3,15 +3,21 @@
 One scalar `pow` takes as long as a step of a hundred coordinates, and a vector of them no longer.
 """
 
+from collections.abc import Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 from jax import lax
 
-from adasto.engine.batching.interpreter import Memo, scalars_of
+from adasto.engine.batching import rules
+from adasto.engine.batching.interpreter import CALLS, Memo, walk
+from adasto.engine.batching.traced import Traced
 from adasto.engine.program import Program
+
+_COSTLY = frozenset({"pow", "exp", "expm1", "log", "log1p", "sin", "cos", "tanh", "logistic"})
 
 
 def look_ahead(program: Program, cell: Any, shared: list[Any], start: Any, steps: int) -> Memo:
@@ -22,7 +28,7 @@ def look_ahead(program: Program, cell: Any, shared: list[Any], start: Any, steps
     unknown = [None] * len(jax.tree.leaves(program.draw.output))
 
     def tick(counters: list[Any]) -> tuple[list[Any], Memo]:
-        after, memo = scalars_of(
+        after, memo = _scalars_of(
             program.advance, [*jax.tree.leaves(cell), *counters, *unknown, None]
         )
         return [
@@ -45,3 +51,27 @@ def look_ahead(program: Program, cell: Any, shared: list[Any], start: Any, steps
 
     _, each_step = lax.scan(count, counters, lax.iota(jnp.int32, steps))
     return lax.optimization_barrier(jax.vmap(lambda counters: tick(counters)[1])(each_step))
+
+
+def _scalars_of(function: Traced, args: Sequence[Any]) -> tuple[list[Any], Memo]:
+    """What scalar arithmetic makes of some arguments: the outputs, and the costly equations.
+
+    None stands for a value that is not known.
+    """
+
+    def evaluate(jaxpr: Any, args: Sequence[Any], memo: Memo) -> list[Any]:
+        def apply(position: int, equation: Any, following: Any, inputs: list[Any]) -> Any:
+            name = equation.primitive.name
+            if name in CALLS:
+                inner = equation.params[CALLS[name]]
+                return evaluate(inner, inputs, memo.setdefault(position, {}))
+            if name not in rules.ELEMENTWISE or any(x is None or np.ndim(x) for x in inputs):
+                return [None] * len(equation.outvars)
+            outputs = rules.bind(equation, *inputs)
+            if name in _COSTLY:
+                memo[position] = outputs
+            return outputs
+
+        return walk(jaxpr, args, apply)
+
+    return evaluate(function.jaxpr, args, memo := {}), memo

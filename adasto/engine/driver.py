@@ -14,8 +14,9 @@ from adasto.engine.course import Course
 from adasto.engine.ensemble import UNBORN, Ensemble
 from adasto.engine.kernel import IDLE, Kernel, route
 from adasto.engine.plan import plan_for
-from adasto.engine.program import RUNNING, Program
+from adasto.engine.program import Program
 from adasto.engine.session import Session
+from adasto.engine.tracked import RUNNING
 
 _CALL_SECONDS = 0.25
 """How long one call should take, which bounds the wait after Ctrl-C."""
@@ -75,11 +76,9 @@ class Driver:
         ensemble = self.ensemble
         guard = ensemble.suspect | self.program.has_stop
         guarded = not (behind & ~guard).any()
-        kernel, goals, wanted = (
-            self._kernel(guarded),
-            ensemble.goal[..., int(guarded)],
-            behind & (guard == guarded),
-        )
+        kernel = self._kernel(guarded)
+        goals = ensemble.goal[..., int(guarded)]
+        wanted = behind & (guard == guarded)
         if (under_way := wanted & (ensemble.step < goals)).any():
             end = int(goals[under_way].min())
         else:

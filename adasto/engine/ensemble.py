@@ -6,8 +6,9 @@ from typing import Any
 import jax
 import numpy as np
 
-from adasto.engine.plan import tree_bytes
-from adasto.engine.program import MOVED, PUSHED, RUNNING, Program, Tracked
+from adasto.engine.program import Program
+from adasto.engine.tracked import MOVED, PUSHED, RUNNING, Tracked
+from adasto.pytrees import tree_bytes
 from adasto.results.status import Status
 
 UNBORN = -1

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend import core
 
+from adasto.arguments import is_key
 from adasto.engine.batching.traced import trace
 from adasto.engine.program import Program
 from adasto.engine.record import Metric, Running
@@ -72,8 +73,7 @@ def digest(tokens: Any) -> str:
     total = hashlib.sha256()
     for token in tokens:
         if not isinstance(token, str):
-            is_key = jnp.issubdtype(getattr(token, "dtype", float), jax.dtypes.prng_key)
-            array = np.asarray(jax.random.key_data(token) if is_key else token)
+            array = np.asarray(jax.random.key_data(token) if is_key(token) else token)
             token = f"{array.dtype} {array.shape} {hashlib.sha256(array.tobytes()).hexdigest()}"
         total.update(token.encode() + b"\0")
     return total.hexdigest()
@@ -84,9 +84,11 @@ def _tokens(closed: Any) -> Iterator[Any]:
     jaxpr = getattr(closed, "jaxpr", closed)
     consts = dict(zip(jaxpr.constvars, getattr(closed, "consts", ()), strict=False))
     numbers = {var: k for k, var in enumerate(jaxpr.invars)}
+    aliases = {}
 
     def atoms(items: Any) -> Iterator[Any]:
-        for atom in items:
+        for item in items:
+            atom = item if type(item) is core.Literal else aliases.get(item, item)
             yield str(atom.aval)
             if type(atom) is core.Literal or atom in consts:
                 yield atom.val if type(atom) is core.Literal else consts[atom]
@@ -94,6 +96,9 @@ def _tokens(closed: Any) -> Iterator[Any]:
                 yield str(numbers.setdefault(atom, len(numbers)))
 
     for equation in _needed(jaxpr):
+        if equation.params.get("name") == "end_of_loop":  # a hint that changes no value
+            aliases.update(zip(equation.outvars, equation.invars, strict=True))
+            continue
         yield equation.primitive.name
         yield from atoms([*equation.invars, *equation.outvars])
         for name, value in sorted(equation.params.items()):

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from adasto.results.layout import check_name
+from adasto.results.dataset import check_name
 
 _MOST_CELLS = 10_000_000
 

@@ -1,11 +1,46 @@
 """Refusing a study that would not fit, before anything is allocated."""
 
 import contextlib
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import psutil
 
+from adasto.engine.ensemble import bytes_per_run
+from adasto.engine.execution import Execution
+from adasto.engine.part import Part
+from adasto.engine.plan import plan_for, working_bytes
+
 _CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
+
+
+def needs(
+    parts: list[Part],
+    execution: Execution,
+    runs: int,
+    planned_runs: int,
+    checkpoints: int,
+    held: Callable[[Any], int],
+) -> dict[str, int]:
+    """The bytes that a study takes on the host, by what takes them and how to lower it."""
+    placement, states, records, tiles = execution.placement(), [], [], []
+    for program, _, _, places in parts:
+        state, record = bytes_per_run(program, checkpoints)
+        plan = plan_for(program, placement, len(places), planned_runs, program.has_stop)
+        states.append(len(places) * runs * state)
+        records.append(len(places) * runs * (record + 32))
+        tiles.append(plan.layout.width * working_bytes(program, plan.cells, plan.ahead))
+    on_host = placement.threads * len(placement.devices) * (placement.devices[0].platform == "cpu")
+    # Parts are joined at the end, and a snapshot or another process's share is read whole.
+    alone = len(parts) == placement.cluster.count == 1 and execution.snapshot is None
+    copies = 1 if alone else 2
+    advice = " or pass keep_state=False" * (len(parts[0].places) > 1)
+    return {
+        f"the runs' states: lower runs{advice}": copies * held(states),
+        "the records: lower runs, record less or pass record=None": copies * sum(records),
+        "one step's arrays: lower the batch size or the dimension": on_host * max(tiles),
+    }
 
 
 def available_bytes() -> int:

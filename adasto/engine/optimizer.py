@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import optax
 from jax.flatten_util import ravel_pytree
 
+from adasto.arguments import is_key
 from adasto.problems.oracle import Observation
 from adasto.pytrees import nodes
 from adasto.random.streams import Purpose, jax_key
@@ -63,7 +64,7 @@ class Optimizer:
         salt = jax.random.key_data(jax_key(key, Purpose.OPTIMIZER, 0))
 
         def mix(first: Any, leaf: jax.Array) -> jax.Array:
-            if _is_key(first) or (self._has_raw_keys and _is_raw_key(first)):
+            if is_key(first) or (self._has_raw_keys and _is_raw_key(first)):
                 return leaf ^ jnp.resize(salt, leaf.shape)
             return leaf
 
@@ -71,7 +72,7 @@ class Optimizer:
 
     def update(self, seen: Observation, state: Any, iterate: Any) -> tuple[Any, Any]:
         def wrap(first: Any, leaf: jax.Array) -> jax.Array:
-            return jax.random.wrap_key_data(leaf, dtype=first.dtype) if _is_key(first) else leaf
+            return jax.random.wrap_key_data(leaf, dtype=first.dtype) if is_key(first) else leaf
 
         updates, state = self._call(seen, jax.tree.map(wrap, self._first_state, state), iterate)
         found, wanted = jax.tree.map(jnp.shape, updates), jax.tree.map(jnp.shape, iterate)
@@ -132,7 +133,7 @@ def _with_threefry_keys(state: Any) -> Any:
     """Under vmap, JAX's other generators make a run's numbers depend on its neighbours."""
 
     def convert(leaf: Any) -> Any:
-        if not _is_key(leaf):
+        if not is_key(leaf):
             return leaf
         return jax.random.wrap_key_data(jax.random.key_data(leaf)[..., :2], impl="threefry2x32")
 
@@ -148,13 +149,9 @@ def _wants_two_copies(optimizer: Any, params: Any) -> bool:
     return bool(nodes(state, optax.LookaheadState))
 
 
-def _is_key(leaf: Any) -> bool:
-    return jnp.issubdtype(jax.typeof(leaf).dtype, jax.dtypes.prng_key)
-
-
 def _is_raw_key(leaf: Any) -> bool:
     return leaf.dtype == jnp.uint32 and leaf.shape in ((2,), (4,))
 
 
 def _key_data(state: Any) -> Any:
-    return jax.tree.map(lambda leaf: jax.random.key_data(leaf) if _is_key(leaf) else leaf, state)
+    return jax.tree.map(lambda leaf: jax.random.key_data(leaf) if is_key(leaf) else leaf, state)

@@ -2,13 +2,14 @@
 
 import dataclasses
 import math
-from typing import Any
 
 import jax
+import optax
 
 from adasto.engine.batching.layout import Layout
 from adasto.engine.execution import Placement
 from adasto.engine.program import Program
+from adasto.pytrees import tree_bytes
 
 _CACHE_ELEMENTS = 1024
 """Numbers per array of a CPU tile, so that a step's arrays stay in the first-level cache."""
@@ -20,6 +21,8 @@ _PLAIN_WORK = 100
 """Operations per coordinate beyond which a step holds more than elementwise arithmetic."""
 _CALL_BYTES = 2**19
 """A CPU block holds tiles up to this size, to spread the cost of a call from Python."""
+_CHECKPOINT_WORK = 4 * 10**9
+"""The most work in one checkpoint of a CPU block, since Ctrl-C has to wait for it."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -34,7 +37,7 @@ class Plan:
     cells: int
     """Cells of a block. They share each run's noise."""
     ahead: int
-    """Steps whose noise is drawn at once."""
+    """Steps of a *chunk*, whose noise is drawn at once."""
     unroll: int
     """Steps written out in one turn of the loop."""
     slots: int
@@ -47,48 +50,54 @@ class Plan:
 
 def plan_for(program: Program, placement: Placement, cells: int, runs: int, guarded: bool) -> Plan:
     # The layout depends on the problem alone, so that rounding does not depend on the run count.
-    leaves, step = jax.tree.leaves(program.types.run.iterate), program.advance.cost
-    coordinates = sum(math.prod(leaf.shape) for leaf in leaves)
-    wide = coordinates >= _WIDE_LEAF * len(leaves)
+    iterate, step = program.types.run.iterate, program.advance.cost
+    wide = optax.tree.size(iterate) >= _WIDE_LEAF * len(jax.tree.leaves(iterate))
     runs_last = not wide and max(step.largest, step.matrix_work) < _WIDE_ARRAY
     # Runs that end at different steps are packed together cell by cell.
-    cells_together = 1 if guarded else even_share(cells, 32)
+    together = 1 if guarded else even_share(cells, 32)
     runs = math.ceil(runs / (len(placement.devices) * placement.cluster.count))
     if not placement.cpu_plan:
-        return _accelerator_plan(program, placement, cells_together, runs, runs_last)
+        return _accelerator_plan(program, placement, together, runs, runs_last)
 
-    threads = math.ceil(placement.threads / math.ceil(cells / cells_together))
+    measured = max(8, _CHECKPOINT_WORK // program.measure.cost.work)
+    together = even_share(cells, min(together, max(1, measured // _VECTOR_RUNS)))
+    threads = math.ceil(placement.threads / math.ceil(cells / together))
+    most = min(_widest_tile(program, runs_last, crowded=guarded or together > 1), measured)
+    width = _width(program, runs_last, most, math.ceil(runs / threads))
+    slots = _slots(program, together * width, 2**24, 16 if guarded else 64)
+    per_run = tree_bytes(program.types) + slots * tree_bytes(program.columns)
+    per_call = min(_CALL_BYTES // per_run, measured) // together
+    tiles = max(1, min(per_call // width, math.ceil(runs / (width * threads))))
+    little_noise = width * tree_bytes(program.draw.output) <= 1024
+    ahead = 32 if together > 1 or little_noise else 8 if runs_last else 2
+    ahead *= 2 if together >= 16 else 1  # each cell's state is copied in and out once a chunk
+    layout = Layout(width, runs_last, on_cpu=True)
+    return Plan(layout, tiles, len(placement.devices), together, ahead, 1, slots)
+
+
+def _widest_tile(program: Program, runs_last: bool, crowded: bool) -> int:
+    """`crowded`: a grid's noise takes room in the cache, or runs that end leave lanes idle."""
+    coordinates, step = optax.tree.size(program.types.run.iterate), program.advance.cost
     if runs_last:
-        # A grid's noise takes room in the cache too, and runs that end early leave lanes idle.
-        alone = cells_together == 1 and not guarded
-        most = min(max(_CACHE_ELEMENTS // coordinates, 128), 1024 if alone else 256)
+        most = min(max(_CACHE_ELEMENTS // coordinates, 128), 256 if crowded else 1024)
     elif step.matrix_work:
-        most = min(16, 8 * _CACHE_ELEMENTS // step.largest)
+        most = min(16, 2 * _CACHE_ELEMENTS // step.largest)
     elif step.largest <= 2 * coordinates and step.work <= _PLAIN_WORK * coordinates:
         most = _CACHE_ELEMENTS // coordinates
     else:  # data, or a matrix that the runs share, is read once for all of a tile
         most = min(64, 32 * _CACHE_ELEMENTS // coordinates)
-    most = min(most, 2**24 // max(step.largest, program.measure.cost.largest))
-    most = max(1, most) if runs_last else 2 ** int(math.log2(max(1, most)))
-    grain = _grain(runs / threads, coordinates) if runs_last else 1
-    width = grain * even_share(math.ceil(runs / grain), max(1, most // grain), threads)
-    if not runs_last:  # XLA picks its routines by size, and they round differently
-        width = min(most, 2 ** math.ceil(math.log2(width)))
-    slots = _slots(program, cells_together * width, 2**24, 16 if guarded else 64)
-    per_tile = (
-        cells_together * width * (tree_bytes(program.types) + slots * tree_bytes(program.columns))
-    )
-    tiles = max(1, min(_CALL_BYTES // per_tile, math.ceil(runs / (width * threads))))
-    little_noise = width * tree_bytes(program.draw.output) <= 1024
-    ahead = 32 if cells_together > 1 or little_noise else 8 if runs_last else 2
-    layout = Layout(width, runs_last, on_cpu=True)
-    return Plan(layout, tiles, len(placement.devices), cells_together, ahead, 1, slots)
+    return max(1, min(most, 2**24 // max(step.largest, program.measure.cost.largest)))
 
 
-def _grain(runs: float, coordinates: int) -> int:
-    """What a tile's width is a multiple of. Idle lanes cost more as runs grow."""
-    narrowest = 32 if coordinates < 8 else 8
-    return min(_VECTOR_RUNS, max(narrowest, 2 ** math.ceil(math.log2(runs))))
+def _width(program: Program, runs_last: bool, most: int, runs: int) -> int:
+    """A power of two: the remainder of a vector loop is other code, and may round differently."""
+    width = 2 ** min(int(math.log2(most)), math.ceil(math.log2(runs)))
+    while width > (_VECTOR_RUNS if runs_last else 8) and -runs % width > runs / 8:
+        width //= 2
+    if not runs_last:
+        return width
+    # A few idle lanes cost a small run less than short loops do.
+    return max(width, min(most, 32 if optax.tree.size(program.types.run.iterate) < 8 else 8))
 
 
 def _accelerator_plan(
@@ -112,11 +121,6 @@ def working_bytes(program: Program, cells: int, ahead: int) -> int:
     largest = max(program.advance.cost.largest, program.measure.cost.largest)
     state = cells * (4 * tree_bytes(program.types) + 16 * largest)
     return state + 2 * ahead * tree_bytes(program.draw.output)
-
-
-def tree_bytes(tree: Any) -> int:
-    """The size of a tree of arrays or of their types."""
-    return sum(math.prod(leaf.shape) * leaf.dtype.itemsize for leaf in jax.tree.leaves(tree))
 
 
 def even_share(total: int, most: int, multiple: int = 1) -> int:

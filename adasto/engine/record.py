@@ -11,8 +11,8 @@ import optax
 from adasto.arguments import whole_number
 from adasto.engine.step import State
 from adasto.problems.inputs import working_dtype
+from adasto.results.dataset import check_name
 from adasto.results.labels import log_spaced
-from adasto.results.layout import check_name
 
 Metric = Callable[[State], Any]
 

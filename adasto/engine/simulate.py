@@ -5,9 +5,10 @@ from typing import Any
 import numpy as np
 
 from adasto.engine.execution import Execution
+from adasto.engine.part import Part
 from adasto.engine.programs import program_for
 from adasto.engine.record import Metric, Record
-from adasto.engine.study import Part, Study
+from adasto.engine.study import Study
 from adasto.problems.problem import Problem
 from adasto.results.result import Result
 

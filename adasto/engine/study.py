@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Callable, Iterable
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -11,39 +11,16 @@ from adasto.arguments import whole_number
 from adasto.engine import memory
 from adasto.engine.course import Course
 from adasto.engine.driver import Driver
-from adasto.engine.ensemble import Ensemble, bytes_per_run
+from adasto.engine.ensemble import Ensemble
 from adasto.engine.execution import Execution
 from adasto.engine.fingerprint import digest
 from adasto.engine.outcome import Outcome, join
-from adasto.engine.plan import even_share, plan_for, working_bytes
-from adasto.engine.program import Program
+from adasto.engine.part import Part
 from adasto.engine.record import Record
 from adasto.engine.session import Contents, Session
 from adasto.random.streams import seed_words
 from adasto.results.result import Result
 from adasto.results.versions import library_versions
-
-_PIECE_BYTES = 2**28
-
-
-class Part(NamedTuple):
-    """Cells of a grid that share a program."""
-
-    program: Program
-    digests: Callable[[], dict[str, str]]
-    cells: dict[str, np.ndarray]
-    places: np.ndarray
-    """Their positions in the flattened grid."""
-
-    def pieces(self, runs: int) -> list["Part"]:
-        """The part cut so that the states of one piece fit in memory."""
-        most = max(1, _PIECE_BYTES // (runs * bytes_per_run(self.program, 0)[0]))
-        size = even_share(len(self.places), most)
-        rows = [slice(start, start + size) for start in range(0, len(self.places), size)]
-        return [
-            self._replace(cells={k: x[row] for k, x in self.cells.items()}, places=self.places[row])
-            for row in rows
-        ]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -126,27 +103,8 @@ class Study:
 
     def require_memory(self, parts: list[Part], held: Callable[[Any], int] = sum) -> None:
         """`held` combines the sizes of the parts' states into what is in memory at once."""
-        placement, states, records, blocks = self.execution.placement(), [], [], []
-        for program, _, _, places in parts:
-            runs = len(places) * len(self.runs)
-            state, record = bytes_per_run(program, len(self.marks))
-            plan = plan_for(program, placement, len(places), self.planned_runs, program.has_stop)
-            states.append(runs * state)
-            records.append(runs * (record + 32))
-            blocks.append(plan.layout.width * working_bytes(program, plan.cells, plan.ahead))
-        on_host = (
-            placement.threads * len(placement.devices) * (placement.devices[0].platform == "cpu")
-        )
-        # Parts are joined at the end, and a snapshot or another process's share is read whole.
-        alone = len(parts) == placement.cluster.count == 1 and self.execution.snapshot is None
-        copies, advice = 1 if alone else 2, " or pass keep_state=False" * (len(parts[0].places) > 1)
-        memory.require(
-            {
-                f"the runs' states: lower runs{advice}": copies * held(states),
-                "the records: lower runs, record less or pass record=None": copies * sum(records),
-                "one step's arrays: lower the batch size or the dimension": on_host * max(blocks),
-            }
-        )
+        size = len(self.runs), self.planned_runs, len(self.marks)
+        memory.require(memory.needs(parts, self.execution, *size, held))
 
     def _contents(self, drivers: list[Driver]) -> Contents:
         arrays = {

@@ -11,9 +11,10 @@ import numpy as np
 
 from adasto.engine.execution import Execution
 from adasto.engine.grid import Axis, groups, read_axes
+from adasto.engine.part import Part
 from adasto.engine.programs import built, program_for
 from adasto.engine.record import Metric, Record
-from adasto.engine.study import Part, Study
+from adasto.engine.study import Study
 from adasto.results.result import Result
 
 _NEEDS_A_VALUE = (jax.errors.ConcretizationTypeError, jax.errors.TracerArrayConversionError)

@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
+from adasto.arguments import is_key
 from adasto.pytrees import only_node
 
 
@@ -26,9 +27,7 @@ def random_iterate(key: Any = 0) -> optax.GradientTransformationExtraArgs:
     """
 
     def init(params: Any) -> RandomIterateState:
-        is_seed = jnp.ndim(key) == 0 and not jnp.issubdtype(
-            jax.typeof(key).dtype, jax.dtypes.prng_key
-        )
+        is_seed = jnp.ndim(key) == 0 and not is_key(key)
         # Plain words, which any checkpoint format can hold.
         words = jax.random.bits(jax.random.key(key) if is_seed else key, (2,), jnp.uint32)
         zero = jnp.zeros((), jnp.int32)

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from adasto.arguments import is_traced
+from adasto.arguments import is_key, is_traced
 
 
 def as_arrays(name: str, tree: Any) -> Any:
@@ -44,7 +44,7 @@ def in_precision(data: Any, dtype: np.dtype) -> Any:
     """Data with its floats in `dtype` and its integers as wide as JAX allows."""
 
     def convert(path: Any, leaf: Any) -> Any:
-        if _holds_keys(leaf):  # a sampler may hand its key on to the loss
+        if is_key(leaf):  # a sampler may hand its key on to the loss
             return leaf
         floating = jnp.issubdtype(leaf.dtype, jnp.floating)
         target = dtype if floating else jax.dtypes.canonicalize_dtype(leaf.dtype)
@@ -71,10 +71,6 @@ def count_rows(data: Any) -> int:
     return rows
 
 
-def _holds_keys(leaf: Any) -> bool:
-    return isinstance(leaf, jax.Array) and jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key)
-
-
 def _is_list_of_numbers(node: Any) -> bool:
     def plain(item: Any) -> bool:
         if type(item) in (list, tuple):
@@ -87,7 +83,7 @@ def _is_list_of_numbers(node: Any) -> bool:
 
 
 def _as_array(name: str, leaf: Any) -> Any:
-    if callable(leaf) or _holds_keys(leaf):
+    if callable(leaf) or is_key(leaf):
         raise TypeError(
             f"{name} is a function or a random key, not numbers. Pass a model's trainable arrays "
             "alone, as from equinox.partition or nnx.state(model, nnx.Param)."

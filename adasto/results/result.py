@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING, Any
 import jax
 import numpy as np
 
-from adasto.results import layout, storage, summary
+from adasto.results import storage, summary
+from adasto.results.dataset import from_dataset, to_dataset
 from adasto.results.labels import locate
 from adasto.results.trees import PerCell
 
@@ -54,7 +55,7 @@ class Result:
     @functools.cached_property
     def data(self) -> "xarray.Dataset":
         """The metrics, `status`, `ended_at` and `stuck`, labelled over (*grid, run, step)."""
-        return layout.to_dataset(self)
+        return to_dataset(self)
 
     def cell(self, **coordinates: Any) -> "Result":
         """One cell of the grid, or the smaller grid that is left if only some axes are named."""
@@ -76,7 +77,7 @@ class Result:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write a netCDF file, which replaces an older one only once it is whole."""
-        storage.write(path, layout.to_dataset(self), self.trees, (*self.grid, "run"))
+        storage.write(path, to_dataset(self), self.trees, (*self.grid, "run"))
 
     def __repr__(self) -> str:
         return summary.describe(self)
@@ -113,4 +114,4 @@ def load(path: str | os.PathLike[str], like: Any = None) -> Result:
     else:
         templates = [] if like is None else [like, *(like if type(like) is tuple else ())]
     dataset, trees = storage.read(path, templates)
-    return Result(**layout.from_dataset(dataset), trees=trees)
+    return Result(**from_dataset(dataset), trees=trees)

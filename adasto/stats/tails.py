@@ -107,10 +107,8 @@ class Ledger:
         plain = self.checkpoints <= self.plain_until[0]
         hits, doubtful = (np.round((x * sizes).sum(axis=0)[plain]) for x in (known, unknown))
         doubtful = np.minimum(doubtful, runs - hits)
-        low[plain], high[plain] = (
-            bounds(hits, runs, confidence)[0],
-            bounds(hits + doubtful, runs, confidence)[1],
-        )
+        low[plain] = bounds(hits, runs, confidence)[0]
+        high[plain] = bounds(hits + doubtful, runs, confidence)[1]
         with np.errstate(invalid="ignore"):
             value = np.average(known, 0, sizes[:, 0]) / (
                 1 - np.average(unknown, 0, sizes[:, 0])

@@ -59,16 +59,12 @@ def assert_converges(
     """
     __tracebackhide__ = True
     require_result(result)
-    claim, within = (
-        Claim(fraction("probability", probability), None, error_rate),
-        positive_number("within", within),
-    )
+    claim = Claim(fraction("probability", probability), None, error_rate)
+    within = positive_number("within", within)
     if to is None:
         last = result.checkpoints[-1] if len(result.checkpoints) else None
-        near, goal = (
-            from_metric(result, "grad_norm_sq", last).values <= within**2,
-            "a zero gradient",
-        )
+        near = from_metric(result, "grad_norm_sq", last).values <= within**2
+        goal = "a zero gradient"
     elif hasattr(to, "critical_points"):
         minima = [point for point in to.critical_points if point.kind == "minimum"]
         names = stats.reached(result, minima, radius=within)
@@ -112,10 +108,8 @@ def assert_mean(
     the loss at the last checkpoint). The error rate is that of Student's interval.
     """
     __tracebackhide__ = True
-    claim, result = (
-        Claim(at_least, at_most, error_rate),
-        source if isinstance(source, Result) else None,
-    )
+    claim = Claim(at_least, at_most, error_rate)
+    result = source if isinstance(source, Result) else None
     if result is not None and step is None and len(result.checkpoints):
         step = result.checkpoints[-1]
     estimate = stats.mean(source, metric, step=step, confidence=claim.confidence)

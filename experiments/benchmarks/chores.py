@@ -95,10 +95,8 @@ def a_million_runs() -> Rows:
     stats = adasto.stats
     size: Any = {"steps": 1000, "runs": 10**6}
     study = Timed(lambda: adasto.simulate(*_BUMP, **size)).repeat(1)
-    result, stopped = (
-        study.output,
-        adasto.simulate(*_BUMP, **size, stop=lambda s: s.params[0] > 0.9),
-    )
+    result = study.output
+    stopped = adasto.simulate(*_BUMP, **size, stop=lambda s: s.params[0] > 0.9)
     yield "a million runs × 1,000 steps, default recording", duration(study.best), ""
     with tempfile.TemporaryDirectory() as folder:
         jobs = {

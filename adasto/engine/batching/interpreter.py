@@ -16,19 +16,18 @@ from jax import lax
 from jax.extend import core
 
 from adasto.engine.batching import rules
-from adasto.engine.batching.layout import Layout, PerRun, is_per_run
+from adasto.engine.batching.layout import Layout, is_per_run
 from adasto.engine.batching.rewrites import rewrite
 from adasto.engine.batching.traced import Traced, trace
 
 # Derivatives have been taken by now, so custom rules and checkpoints are plain calls.
-_CALLS = {
+CALLS = {
     "jit": "jaxpr",
     "remat2": "jaxpr",
     "closed_call": "call_jaxpr",
     "custom_jvp_call": "call_jaxpr",
     "custom_vjp_call": "call_jaxpr",
 }
-_COSTLY = frozenset({"pow", "exp", "expm1", "log", "log1p", "sin", "cos", "tanh", "logistic"})
 
 Memo: TypeAlias = dict[int, Any]
 """By an equation's position, its outputs; or for a call, the memo of what it calls."""
@@ -48,31 +47,8 @@ def over_runs(
     return jax.tree.structure(function.output).unflatten(outputs)
 
 
-def scalars_of(function: Traced, args: Sequence[Any]) -> tuple[list[Any], Memo]:
-    """What scalar arithmetic makes of some arguments: the outputs, and the costly equations.
-
-    None stands for a value that is not known.
-    """
-
-    def evaluate(jaxpr: Any, args: Sequence[Any], memo: Memo) -> list[Any]:
-        def apply(position: int, equation: Any, following: Any, inputs: list[Any]) -> Any:
-            name = equation.primitive.name
-            if name in _CALLS:
-                inner = equation.params[_CALLS[name]]
-                return evaluate(inner, inputs, memo.setdefault(position, {}))
-            if name not in rules.ELEMENTWISE or any(x is None or np.ndim(x) for x in inputs):
-                return [None] * len(equation.outvars)
-            outputs = rules.bind(equation, *inputs)
-            if name in _COSTLY:
-                memo[position] = outputs
-            return outputs
-
-        return _walk(jaxpr, args, apply)
-
-    return evaluate(function.jaxpr, args, memo := {}), memo
-
-
-def _walk(jaxpr: Any, args: Sequence[Any], apply: Callable[..., Sequence[Any]]) -> list[Any]:
+def walk(jaxpr: Any, args: Sequence[Any], apply: Callable[..., Sequence[Any]]) -> list[Any]:
+    """A jaxpr's outputs, given `apply(position, equation, following equation, inputs)`."""
     consts, jaxpr = getattr(jaxpr, "consts", ()), getattr(jaxpr, "jaxpr", jaxpr)
     values = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*consts, *args], strict=True))
 
@@ -92,8 +68,8 @@ def _evaluate(
 ) -> list[Any]:
     def apply(position: int, equation: Any, following: Any, inputs: list[Any]) -> Sequence[Any]:
         name, params, known = equation.primitive.name, equation.params, (memo or {}).get(position)
-        if name in _CALLS:
-            return _evaluate(params[_CALLS[name]], inputs, layout, known)
+        if name in CALLS:
+            return _evaluate(params[CALLS[name]], inputs, layout, known)
         if known:
             return known
         if replacement := rewrite(equation, layout.on_cpu):
@@ -106,7 +82,7 @@ def _evaluate(
             return outputs
         return rules.apply(equation, following, inputs, layout)
 
-    return _walk(jaxpr, args, apply)
+    return walk(jaxpr, args, apply)
 
 
 def _per_run_outputs(jaxpr: Any, args: Sequence[Any], layout: Layout) -> list[bool]:
@@ -114,7 +90,7 @@ def _per_run_outputs(jaxpr: Any, args: Sequence[Any], layout: Layout) -> list[bo
 
 
 def _promote(values: Sequence[Any], per_run: Sequence[bool], layout: Layout) -> list[Any]:
-    return [PerRun(layout.spread(x)) if p else x for x, p in zip(values, per_run, strict=True)]
+    return [layout.per_run(x) if p else x for x, p in zip(values, per_run, strict=True)]
 
 
 def _cond(branches: Sequence[Any], index: Any, args: list[Any], layout: Layout) -> Sequence[Any]:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -29,6 +30,15 @@ class PerRun:
 
 def is_per_run(value: Any) -> bool:
     return isinstance(value, PerRun)
+
+
+def leaves(tree: Any) -> list[Any]:
+    return jax.tree.leaves(tree, is_leaf=is_per_run)
+
+
+def map_values(function: Callable[..., Any], *trees: Any) -> Any:
+    """`jax.tree.map` over values that are `PerRun` or shared."""
+    return jax.tree.map(function, *trees, is_leaf=is_per_run)
 
 
 def stored(x: jax.Array) -> jax.Array:
@@ -83,6 +93,9 @@ class Layout:
         if self.runs_last:
             return lax.broadcast_in_dim(value, (*jnp.shape(value), self.width), range(rank))
         return lax.broadcast(value, (self.width,))
+
+    def per_run(self, tree: Any) -> Any:
+        return map_values(lambda value: PerRun(self.spread(value)), tree)
 
     def single(self, value: Any) -> jax.ShapeDtypeStruct:
         """The type that one run sees."""
