@@ -1,5 +1,7 @@
 """Each mistake gets an error that names its cause, before anything is compiled."""
 
+import itertools
+
 import jax.numpy as jnp
 import numpy as np
 import optax
@@ -8,7 +10,7 @@ import pytest
 
 import adasto
 from adasto import Problem, Record, landscapes, noise
-from tests.cases import bowl, noisy_bowl
+from tests.cases import bowl, linear_escape, noisy_bowl
 
 
 def run(problem=None, optimizer=None, **options):
@@ -18,6 +20,11 @@ def run(problem=None, optimizer=None, **options):
 
 def with_data(data, batch_size=2, **options):
     return run(Problem.from_data(lambda x, batch: x**2, 1.0, data, batch_size, **options))
+
+
+def sweep_over(rates):
+    grid = {"rate": rates}
+    return adasto.sweep(lambda rate: (noisy_bowl(), optax.sgd(rate)), grid, steps=10, runs=2)
 
 
 CASES = [
@@ -81,6 +88,17 @@ CASES = [
     (ValueError, "no 'abacus' device", lambda: run(execution=adasto.Execution(devices="abacus"))),
     (MemoryError, r"needs [\d,.]+ GB(.|\n)*lower runs", lambda: run(noisy_bowl(10_000), runs=1e9)),
     (MemoryError, "record less", lambda: run(record=Record(at=range(10**5)), steps=1e5, runs=1e8)),
+    (ValueError, "at most 100,000,001 steps", lambda: run(record=Record(at=range(10**30)))),
+    (ValueError, "more than 10,000,000 cells", lambda: sweep_over(range(10**30))),
+    (ValueError, "which is the limit", lambda: sweep_over(itertools.repeat(0.1))),
+    (ValueError, "compiled 10,001 times", lambda: sweep_over(range(10_001))),
+    (
+        MemoryError,
+        "lower replicas",
+        lambda: adasto.tail_probability(
+            **linear_escape(), steps=1e6, runs=1e5, replicas=10_000, at=range(10**6)
+        ),
+    ),
 ]
 
 

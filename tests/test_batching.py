@@ -42,6 +42,12 @@ def two_layers(x, s):
     return jax.grad(loss, (0, 1))(jnp.resize(x, (11, 35)) / 4, jnp.resize(x, (35, 4)))
 
 
+def with_a_reference(x, s):
+    total = jax.new_ref(x[0])
+    total[1:] += x[1, 1:] * s[1:]
+    return jax.freeze(total), s
+
+
 FUNCTIONS = {
     "elementwise": lambda x, s: jnp.where(x > s[0], jnp.tanh(x) * s[None], x[:, :1] ** 3),
     "shapes": lambda x, s: jnp.flip(x.T, 0).reshape(3, 8)[1:, ::2] + x[0, 1],
@@ -86,6 +92,7 @@ FUNCTIONS = {
         lax.while_loop(lambda c: c < 9, lambda c: c + 1 + x[0, 0] ** 2, 0.0),
         lax.scan(lambda c, row: (c + row, c), s, x),
     ),
+    "mutable arrays": with_a_reference,
     "barriers": lambda x, s: (
         lax.optimization_barrier((x, x * s[0])),
         lax.optimization_barrier((~rows_of(x).astype(jnp.uint32), jnp.ones(x.shape, jnp.uint32))),

@@ -5,9 +5,11 @@ import shlex
 import subprocess
 import sys
 
+import optax
 import pytest
 
 import adasto
+from adasto.cli import catalogue
 from adasto.cli.main import main
 
 SMALL = "--runs 200 --steps 3e2"
@@ -89,6 +91,11 @@ def test_sweep(command):
     command("show s.nc --figure s.pdf")
 
 
+@pytest.mark.parametrize("name", ["polyak_sgd", "sophia", "optax.contrib.momo"])
+def test_optimizers_beyond_the_usual_ones(name):
+    assert isinstance(catalogue.optimizer(name)(), optax.GradientTransformation)
+
+
 def test_compare_and_check(command):
     found = command(f"compare annealed sgd,learning_rate=1e-4 {SMALL} --json --figure c.png")
     assert found["difference"]["high"] < 0
@@ -120,7 +127,9 @@ def test_help(command, name):
         ("sweep -g speed=1,2", "Nothing has a setting speed"),
         ("sweep -g beta=0:1", "first:last:count"),
         ("show absent.nc", "absent.nc"),
-        ("check --beta x --r 1", "--beta"),
+        ("check --beta 0,6 --r 1", "such as 0.6 or 2/3"),
+        ("escape -o apply_updates", "no optimizer 'apply_updates'"),
+        ("sweep -g dim=1:20000:20000", "compiled 20,000 times"),
         ("frobnicate", "No such command"),
     ],
 )

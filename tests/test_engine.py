@@ -18,9 +18,11 @@ from hypothesis import strategies as st
 
 import adasto
 from adasto import Problem, Record, Status, noise, power_law, simulate
+from adasto.engine import compiled, driver
 from tests.cases import bowl, kicks, noisy_bowl, output_of, params_at, python
 
 BOWL, ADAM = noisy_bowl(3), optax.adam(0.1)
+SEEN = set()
 
 
 def paths(runs=8, steps=50, **options):
@@ -216,6 +218,59 @@ def test_stuck_looks_at_every_step_of_the_second_half_and_no_other():
     assert not stuck({5: 1.0})
     assert not stuck({6: 1.0, 7: -1.0})
     assert not stuck(dict.fromkeys(range(5, 10), 0.0))
+
+
+def test_a_late_push_is_seen_although_the_other_runs_and_coordinates_moved():
+    def update(grad, count, params):
+        late = jnp.where((count == 390) & (params[1] > 0), 1e-12, 0)
+        return jnp.array([1, late]), count + 1
+
+    optimizer = optax.GradientTransformation(lambda params: 0, update)
+    problem = Problem(bowl, lambda key: jax.random.normal(key, (2,)))
+    result = simulate(problem, optimizer, steps=400, runs=40, record=None)
+    assert 0 < result.stuck.sum() < 40
+    np.testing.assert_array_equal(result.stuck, result.params[:, 1] > 0)
+
+
+def test_schedules_follow_their_own_counters_across_checkpoints():
+    def update(grad, state, params):
+        thirds, late, count = state
+        step = jnp.cos(thirds * 1.0) + (late + 1.0) ** -0.5 + jnp.exp(-0.1 * count)
+        return step, (thirds + 3, late + (params > 20), count + 1)
+
+    optimizer = optax.GradientTransformation(lambda params: (5, 0, 0), update)
+    at = [3, 4, 31, 33, 70]
+    x, state, expected = 0.0, optimizer.init(0), {}
+    for step in range(1, 71):
+        change, state = update(0, state, x)
+        expected[step] = x = x + change
+    result = simulate(Problem(bowl, 0.0), optimizer, steps=70, runs=2, record=params_at(at))
+    np.testing.assert_allclose(result.metrics["params"][1], [expected[k] for k in at], rtol=1e-5)
+
+
+def test_metrics_are_computed_at_checkpoints_only(monkeypatch):
+    monkeypatch.setattr(driver, "_CALL_SECONDS", 1e-7)  # so that a study takes many calls
+    monkeypatch.setattr(compiled, "_FIRST_CALL_WORK", 1)
+
+    def seen(state):
+        def note(step):
+            SEEN.add(int(step))
+            return step
+
+        return jax.pure_callback(note, state.step, state.step, vmap_method="sequential")
+
+    simulate(BOWL, ADAM, steps=20, runs=2, record=Record({"seen": seen}, at=[7, 20]))
+    assert {7, 20} == SEEN
+
+
+def test_an_unread_loss_is_checked_on_a_sample_of_large_data():
+    def status(bad_row, record):
+        data = np.where(np.arange(6000) == bad_row, -1.0, 1.0)
+        problem = Problem.from_data(lambda x, batch: x + jnp.mean(jnp.log(batch)), 0.0, data)
+        return simulate(problem, optax.sgd(0.1), steps=2, runs=1, record=record).status[0]
+
+    assert status(5998, Record()) == status(5997, None) == Status.DIVERGED
+    assert status(5998, None) == Status.COMPLETED
 
 
 @pytest.mark.parametrize("stop", [None, lambda state: state.step > 1000])

@@ -65,16 +65,17 @@ def optimizer(text: str) -> Choice:
     if name == "adaptive":
         return Choice(text, _adaptive, settings)
     ours = name in ("annealed", "adagrad", "rmsprop")
-    make = getattr(adasto if ours else optax, name.removeprefix("optax."), None)
-    rate = inspect.signature(make).parameters.get("learning_rate") if callable(make) else None
-    if make is None or rate is None:
+    last = name.removeprefix("optax.").removeprefix("contrib.")
+    make = getattr(adasto if ours else optax if hasattr(optax, last) else optax.contrib, last, None)
+    parameters = inspect.signature(make).parameters if inspect.isfunction(make) else {}
+    if make is None or not any("learning_rate" in parameter for parameter in parameters):
         raise ValueError(
-            f"There is no optimizer {name!r}. Choose adaptive, annealed, adagrad, rmsprop, an "
-            "optax name such as adam, or give module:name."
+            f"There is no optimizer {name!r}. Choose adaptive, annealed, adagrad, rmsprop, a name "
+            "from optax or optax.contrib such as adam, or give module:name."
         )
-    return Choice(
-        text, make, ({"learning_rate": 0.01} if rate.default is rate.empty else {}) | settings
-    )
+    rate = parameters.get("learning_rate")
+    default = {"learning_rate": 0.01} if rate and rate.default is rate.empty else {}
+    return Choice(text, make, default | settings)
 
 
 def escape_level(problem: Any, drop: float | None) -> Any:

@@ -9,8 +9,15 @@ import adasto
 from adasto.cli import options
 
 
+def _fraction(text: str) -> Fraction:
+    try:
+        return Fraction(text)
+    except (ValueError, ZeroDivisionError):
+        raise typer.BadParameter(f"write a number such as 0.6 or 2/3, not {text!r}.") from None
+
+
 def _exponent(meaning: str, *names: str) -> Any:
-    return typer.Option(*names, parser=Fraction, metavar="X", help=meaning)
+    return typer.Option(*names, parser=_fraction, metavar="X", help=meaning)
 
 
 def check(

@@ -7,9 +7,11 @@ import typer
 
 OPTIMIZER_HELP = (
     "adaptive (the paper's; settings learning_rate, beta, r, eps), annealed, adagrad, rmsprop, "
-    "an optax name such as adam or optax.rmsprop, or your own as module:name. "
+    "a name from optax or optax.contrib such as adam, sophia or optax.rmsprop, or your own as "
+    "module:name. "
     "Settings follow commas: adam,learning_rate=0.1,b1=0.5"
 )
+DEFAULT_DROP = "a quarter of the way to the lowest known minimum, or 0.1 if none is known"
 
 ProblemName = Annotated[
     str,
@@ -35,7 +37,7 @@ Snapshot = Annotated[
 Drop = Annotated[
     float | None,
     typer.Option(
-        help="A run has escaped once its loss is this far below the start's. Default: a quarter "
-        "of the way down to the lowest known minimum, or 0.1 if none is known."
+        help="A run has escaped once its loss is this far below the start's. "
+        f"Default: {DEFAULT_DROP}."
     ),
 ]

@@ -79,5 +79,8 @@ def sweep(
 
     title = f"{estimate.value.size:,} cells of {runs:,.0f} runs and {steps:,.0f} steps, seed {seed}"
     report.study(result, title, problem=problem, optimizer=optimizer)
+    if result.has_stop:
+        fall = options.DEFAULT_DROP if drop is None else f"{drop:g}"
+        report.add(f"A run has escaped once its loss has fallen by {fall}.")
     report.add(estimate.table(), estimate=estimate)
     report.finish(result, lambda canvas: draw_grid(estimate, canvas.subplots()))

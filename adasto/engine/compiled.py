@@ -114,6 +114,7 @@ def _options(platform: str) -> dict[str, Any]:
         # Approximate roots would make a run's last bits depend on its place in a tile.
         "xla_cpu_enable_platform_dependent_math": False,
     }
-    if jax.__version_info__ < (0, 11):  # it would drop the barriers before it fuses loops
-        options["xla_disable_hlo_passes"] = "cse_barrier_expander"
+    if jax.__version_info__ < (0, 11):
+        # The first drops the barriers before loops are fused, and the second cannot take them.
+        options["xla_disable_hlo_passes"] = "cse_barrier_expander,small-while-loop-hoisting"
     return options

@@ -11,6 +11,7 @@ from adasto.engine.batching.traced import Traced
 from adasto.engine.ensemble import count_cells
 from adasto.engine.program import Program
 from adasto.random.streams import MAX_INDEX
+from adasto.results.labels import with_step
 
 _COUNTS_AT_ONCE = 2**14
 
@@ -31,7 +32,7 @@ class Course:
         cls, program: Program, cells: dict[str, np.ndarray], steps: int, checkpoints: np.ndarray
     ) -> "Course":
         if isinstance(program.batch_size, int):
-            knots = np.union1d([0], checkpoints)
+            knots = with_step(checkpoints, 0)
             samples = np.broadcast_to(knots * program.batch_size, (count_cells(cells), len(knots)))
             effort = knots
         else:

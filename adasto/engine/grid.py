@@ -3,7 +3,8 @@
 import dataclasses
 import itertools
 import math
-from collections.abc import Iterator, Mapping
+import reprlib
+from collections.abc import Iterator, Mapping, Sized
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,7 @@ import numpy as np
 from adasto.results.dataset import check_name
 
 _MOST_CELLS = 10_000_000
+_MOST_PROGRAMS = 10_000
 
 
 @dataclasses.dataclass(frozen=True)
@@ -25,10 +27,10 @@ class Axis:
 def read_axes(grid: Any) -> dict[str, Axis]:
     if not isinstance(grid, Mapping) or not grid:
         raise TypeError(f"grid must be a dict of name: values, with at least one axis: {grid!r}.")
-    axes = {name: _axis(name, values) for name, values in grid.items()}
-    if (cells := math.prod(len(axis.values) for axis in axes.values())) > _MOST_CELLS:
-        raise ValueError(f"The grid has {cells:,} cells, and the limit is {_MOST_CELLS:,}.")
-    return axes
+    given = {name: _listed(values) for name, values in grid.items()}
+    if math.prod(map(len, given.values())) > _MOST_CELLS:
+        raise ValueError(f"The grid has more than {_MOST_CELLS:,} cells, which is the limit.")
+    return {name: _axis(name, values) for name, values in given.items()}
 
 
 def groups(
@@ -36,6 +38,12 @@ def groups(
 ) -> Iterator[tuple[dict[str, Any], dict[str, np.ndarray], np.ndarray]]:
     """For each choice of the static axes: it, the traced values of its cells, and their places."""
     shape = tuple(len(axis.values) for axis in axes.values())
+    programs = math.prod(len(axis.values) for axis in axes.values() if not axis.traced)
+    if programs > _MOST_PROGRAMS:
+        raise ValueError(
+            f"The grid would be compiled {programs:,} times, and the limit is {_MOST_PROGRAMS:,}. "
+            "Each integer or string is compiled on its own: give numbers as floats."
+        )
     places = np.arange(math.prod(shape)).reshape(shape)
     traced = {name: axis.labels for name, axis in axes.items() if axis.traced}
     columns = dict(
@@ -48,13 +56,23 @@ def groups(
         yield fixed, columns, np.ravel(places[index])
 
 
+def _listed(given: Any) -> Any:
+    """An axis with a length. Of one that may have no end, no more than shows it to be too long."""
+    if isinstance(given, str) or not np.iterable(given):
+        return [given]
+    if isinstance(given, range):
+        return given[: _MOST_CELLS + 1]
+    if isinstance(given, Sized):
+        return sorted(given) if isinstance(given, set) else given
+    return list(itertools.islice(given, _MOST_CELLS + 1))
+
+
 def _axis(name: str, given: Any) -> Axis:
     check_name("an axis", name)
     if isinstance(given, Mapping):
         return Axis(_axis(name, list(given)).labels, list(given.values()), traced=False)
-    if isinstance(given, str) or not np.iterable(given):
-        given = [given]
-    values = [_plain(value) for value in (sorted(given) if isinstance(given, set) else given)]
+    exact = isinstance(given, np.ndarray) and given.dtype in (np.float64, np.int64)
+    values = given.tolist() if exact else [_plain(value) for value in given]
     kinds = set(map(type, values))
     if not values:
         raise ValueError(f"The axis {name!r} has no values.")
@@ -65,7 +83,7 @@ def _axis(name: str, given: Any) -> Axis:
         )
     labels = np.array(values)
     if len(np.unique(labels)) < len(labels) or (float in kinds and np.isnan(labels).any()):
-        raise ValueError(f"The axis {name!r} holds NaN, or a value twice: {values}.")
+        raise ValueError(f"The axis {name!r} holds NaN, or a value twice: {reprlib.repr(values)}.")
     return Axis(labels, labels.tolist(), traced=float in kinds)
 
 

@@ -29,7 +29,7 @@ def needs(
         state, record = bytes_per_run(program, checkpoints)
         plan = plan_for(program, placement, len(places), planned_runs, program.has_stop)
         states.append(len(places) * runs * state)
-        records.append(len(places) * runs * (record + 32))
+        records.append(len(places) * (runs * (record + 32) + 8 * checkpoints) + 32 * checkpoints)
         tiles.append(plan.layout.width * working_bytes(program, plan.cells, plan.ahead))
     on_host = placement.threads * len(placement.devices) * (placement.devices[0].platform == "cpu")
     # Parts are joined at the end, and a snapshot or another process's share is read whole.

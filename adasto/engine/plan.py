@@ -4,7 +4,6 @@ import dataclasses
 import math
 
 import jax
-import optax
 
 from adasto.engine.batching.layout import Layout
 from adasto.engine.execution import Placement
@@ -51,7 +50,7 @@ class Plan:
 def plan_for(program: Program, placement: Placement, cells: int, runs: int, guarded: bool) -> Plan:
     # The layout depends on the problem alone, so that rounding does not depend on the run count.
     iterate, step = program.types.run.iterate, program.advance.cost
-    wide = optax.tree.size(iterate) >= _WIDE_LEAF * len(jax.tree.leaves(iterate))
+    wide = program.coordinates >= _WIDE_LEAF * len(jax.tree.leaves(iterate))
     runs_last = not wide and max(step.largest, step.matrix_work) < _WIDE_ARRAY
     # Runs that end at different steps are packed together cell by cell.
     together = 1 if guarded else even_share(cells, 32)
@@ -77,7 +76,7 @@ def plan_for(program: Program, placement: Placement, cells: int, runs: int, guar
 
 def _widest_tile(program: Program, runs_last: bool, crowded: bool) -> int:
     """`crowded`: a grid's noise takes room in the cache, or runs that end leave lanes idle."""
-    coordinates, step = optax.tree.size(program.types.run.iterate), program.advance.cost
+    coordinates, step = program.coordinates, program.advance.cost
     if runs_last:
         most = min(max(_CACHE_ELEMENTS // coordinates, 128), 256 if crowded else 1024)
     elif step.matrix_work:
@@ -97,7 +96,7 @@ def _width(program: Program, runs_last: bool, most: int, runs: int) -> int:
     if not runs_last:
         return width
     # A few idle lanes cost a small run less than short loops do.
-    return max(width, min(most, 32 if optax.tree.size(program.types.run.iterate) < 8 else 8))
+    return max(width, min(most, 32 if program.coordinates < 8 else 8))
 
 
 def _accelerator_plan(

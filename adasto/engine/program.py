@@ -50,6 +50,7 @@ class Program:
 
         self.start = traced(functools.partial(tracked.start, running), _KEY, _INDEX)
         self.types: tracked.Tracked = jax.tree.map(_strong, self.start.output)
+        self.coordinates = sum(leaf.size for leaf in jax.tree.leaves(self.types.run.iterate))
         self.draw = trace(fixed.draw, _KEY, _INDEX)
         drawn = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape[1:], x.dtype), self.draw.output)
         self.advance = traced(

@@ -63,6 +63,13 @@ def program_for(
     return program, functools.partial(digests, program)
 
 
+def release(program: Program) -> None:
+    """Free the kernels of a program that no later study will find, as in a large grid."""
+    with _LOCK:
+        if program not in _PROGRAMS.values():
+            program.kernels.clear()
+
+
 def built(build: Callable[..., Any], cell: Mapping[str, Any]) -> tuple[Any, Any]:
     """The problem and the optimizer of a cell."""
     pair = build(**cell)

@@ -15,6 +15,7 @@ from adasto.results.dataset import check_name
 from adasto.results.labels import log_spaced
 
 Metric = Callable[[State], Any]
+_MOST_CHECKPOINTS = 10**8 + 1
 
 
 @dataclasses.dataclass(frozen=True)
@@ -83,11 +84,12 @@ class Record:
         """The steps to record at, in order and without repeats."""
         if self.at is None:
             return log_spaced(steps)
-        if isinstance(self.at, range):
-            whole_number("The number of checkpoints", len(self.at), most=10**8 + 1)
-            return Record(at=np.arange(self.at.start, self.at.stop, self.at.step)).checkpoints(
-                steps
-            )
+        if isinstance(self.at, range) and (at := self.at[:: 1 if self.at.step > 0 else -1]):
+            if at[_MOST_CHECKPOINTS:]:
+                raise ValueError(f"at must list at most {_MOST_CHECKPOINTS:,} steps.")
+            for step in (at[0], at[-1]):
+                whole_number("A step in Record(at=...)", step, least=0, most=steps)
+            return np.arange(at.start, at.stop, at.step)
         at = np.ravel(sorted(self.at) if isinstance(self.at, set | frozenset) else self.at)
         if at.size == 0 or at.dtype.kind not in "iuf":
             raise ValueError(f"at must list at least one step, not {self.at!r}.")

@@ -19,6 +19,7 @@ from adasto.engine.simulate import single_part
 from adasto.engine.study import Study
 from adasto.problems.problem import Problem
 from adasto.random.streams import run_key
+from adasto.results.labels import with_step
 from adasto.stats.samples import tail
 from adasto.stats.tails import Ledger, TailEstimate
 
@@ -52,7 +53,7 @@ def tail_probability(
         raise TypeError("tail_probability needs a `stop`.")
     tail(confidence)
     study = Study.of(steps, runs, seed, None, execution)
-    checkpoints = np.union1d(Record(at=at).checkpoints(study.steps), [study.steps])
+    checkpoints = with_step(Record(at=at).checkpoints(study.steps), study.steps)
     count = int(np.clip(len(study.runs) // 5000, 10, 40)) if replicas is None else replicas
     count = whole_number("replicas", count, least=2, most=10_000)
     whole_number(f"runs, for {count} replicas,", runs, least=2 * count)
@@ -61,7 +62,11 @@ def tail_probability(
         raise ValueError(
             "A clone cannot finish its parent's reshuffled epoch: use reshuffle=False."
         )
-    study.require_memory([part], lambda states: 4 * sum(states))
+    study.require_memory(
+        [part],
+        lambda states: 4 * sum(states),
+        {"the curve: lower replicas or list fewer steps in `at`": 128 * count * len(checkpoints)},
+    )
     settings = {
         "kind of call": "splitting",
         "number of runs or replicas": [len(study.runs), count],

@@ -16,9 +16,11 @@ from adasto.engine.execution import Execution
 from adasto.engine.fingerprint import digest
 from adasto.engine.outcome import Outcome, join
 from adasto.engine.part import Part
+from adasto.engine.programs import release
 from adasto.engine.record import Record
 from adasto.engine.session import Contents, Session
 from adasto.random.streams import seed_words
+from adasto.results.labels import with_step
 from adasto.results.result import Result
 from adasto.results.versions import library_versions
 
@@ -49,7 +51,7 @@ class Study:
     @functools.cached_property
     def marks(self) -> np.ndarray:
         """The checkpoints and the last step, where the loss is always checked."""
-        return np.union1d(self.checkpoints, [self.steps])
+        return with_step(self.checkpoints, self.steps)
 
     def run(
         self, parts: list[Part], grid: dict[str, np.ndarray], keep_state: bool = True
@@ -63,10 +65,12 @@ class Study:
             drivers: Iterable[Driver] = (self.driver(part, session) for part in parts)
             held = list(drivers) if saving else []
             session.resume(functools.partial(self._restore, held), lambda: self._contents(held))
-            outcomes = []
+            outcomes, last_parts = [], {part.program: part for part in parts}
             for part, driver in zip(parts, held or drivers, strict=True):
                 driver.finish()
                 outcomes.append(Outcome.of(driver, part.places, len(self.checkpoints), keep_state))
+                if last_parts[part.program] is part:
+                    release(part.program)
         return Result(
             **join(outcomes, tuple(map(len, grid.values()))),
             checkpoints=self.checkpoints,
@@ -101,10 +105,15 @@ class Study:
             part.program, ensemble, course, seed_words(self.seed), session, self.planned_runs
         )
 
-    def require_memory(self, parts: list[Part], held: Callable[[Any], int] = sum) -> None:
+    def require_memory(
+        self,
+        parts: list[Part],
+        held: Callable[[Any], int] = sum,
+        other: dict[str, int] | None = None,
+    ) -> None:
         """`held` combines the sizes of the parts' states into what is in memory at once."""
         size = len(self.runs), self.planned_runs, len(self.marks)
-        memory.require(memory.needs(parts, self.execution, *size, held))
+        memory.require(memory.needs(parts, self.execution, *size, held) | (other or {}))
 
     def _contents(self, drivers: list[Driver]) -> Contents:
         arrays = {

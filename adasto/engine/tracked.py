@@ -38,9 +38,7 @@ def is_finite(tree: Any) -> jax.Array:
 
 
 def all_moved(motion: Any) -> jax.Array:
-    return jnp.all(
-        jnp.array([jnp.min(flags, initial=MOVED) >= MOVED for flags in jax.tree.leaves(motion)])
-    )
+    return jnp.array([jnp.all(flags & MOVED) for flags in jax.tree.leaves(motion)]).all()
 
 
 def start(running: dict[str, Running], stepper: Stepper, seed: Any, index: Any) -> Tracked:

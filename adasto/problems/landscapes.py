@@ -185,7 +185,8 @@ def _lattice(dim: int, bottom: float) -> list[CriticalPoint]:
             for signs in itertools.product((0, -1, 1), repeat=dim)
         ]
     # Of the 3^dim points, one stands for all that have its number of humps. Each is a view.
-    steps = np.repeat([0.0, bottom], dim)
+    steps = np.repeat([0.0, bottom], dim).copy()
+    steps.flags.writeable = False
     counts = range(dim + 1) if dim <= 1000 else [*range(1000), dim]
     return [
         CriticalPoint(

@@ -42,6 +42,12 @@ def log_spaced(steps: int) -> np.ndarray:
         per_decade //= 2
 
 
+def with_step(steps: np.ndarray, step: int) -> np.ndarray:
+    """Increasing steps with one more, unless it is there. `np.union1d` would hash them all."""
+    place = int(np.searchsorted(steps, step))
+    return steps if step in steps[place : place + 1] else np.insert(steps, place, step)
+
+
 def _position(name: str, values: np.ndarray, wanted: Any) -> int:
     matches = values == wanted
     if not np.any(matches) and values.dtype.kind == "f" and not isinstance(wanted, str):

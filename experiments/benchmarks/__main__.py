@@ -1,8 +1,8 @@
-"""Print the benchmark's tables. Arguments keep the groups, or the races, whose names hold one."""
+"""Print the benchmark's tables. Arguments keep the groups, or the rows, whose names hold one."""
 
 import sys
 
-from experiments.benchmarks import cases, chores, races
+from experiments.benchmarks import cases, chores, races, strain
 from experiments.benchmarks.timing import machine, print_table
 
 
@@ -11,7 +11,9 @@ def wanted(*names: str) -> bool:
 
 
 print(machine(), end="\n\n")
-for group in (cases.goals, cases.optimizers, cases.shapes, cases.features):
+if jobs := [job for job in strain.JOBS if wanted("strain", job.__name__)]:
+    print_table(strain.HEADER, strain.table(jobs))
+for group in (cases.goals, cases.optimizers, cases.shapes, cases.models, cases.features):
     if chosen := [race for race in group() if wanted(group.__name__, race.name)]:
         print_table(races.HEADER, (race.row() for race in chosen))
 if jobs := [job for job in chores.ALL if wanted("chores", job.__name__)]:

@@ -131,6 +131,36 @@ def shapes() -> Iterator[Race]:
     yield additive("60 scalar leaves", leaves, 1000, 1000, loss=work.over_leaves)
 
 
+def models() -> Iterator[Race]:
+    def adam() -> Any:
+        return optax.adam(1e-3)
+
+    for rows, dim, batch, runs, steps in (
+        (1000, 5, 8, 1024, 3000),
+        (5000, 54, 16, 512, 1000),
+        (2000, 784, 32, 64, 1000),
+        (10**6, 30, 8, 512, 3000),
+    ):
+        init = {"w": np.zeros(dim, np.float32), "b": np.zeros((), np.float32)}
+        name = f"Huber regression, {rows:,} rows, d = {dim}, batch {batch}"
+        data = work.random_examples(rows, dim)
+        yield on_data(name, work.regression, init, data, batch, runs, steps, optimizer=adam)
+    for sizes, batch, runs, steps in (
+        ((4, 8, 3), 8, 512, 1000),
+        ((64, 10), 16, 256, 500),
+        ((30, 50, 2), 32, 64, 1000),
+        ((20, 64, 64, 3), 32, 64, 300),
+        ((784, 128, 10), 32, 16, 100),
+    ):
+        name = f"ReLU network {'–'.join(map(str, sizes))}, batch {batch}"
+        init, data = work.relu_start(*sizes), work.random_examples(1000, sizes[0], sizes[-1])
+        yield on_data(name, work.relu_network, init, data, batch, runs, steps, optimizer=adam)
+    for dim, steps in ((20, 5000), (500, 200)):
+        yield additive(
+            f"dense quadratic, d = {dim}", dim, 256, steps, loss=work.dense_quadratic(dim)
+        )
+
+
 def features() -> Iterator[Race]:
     size: Any = (2, 4096, 4000)
     laws, root = adasto.noise, np.array([[1, 0.5], [0.5, 1]], np.float32)

@@ -1,6 +1,8 @@
 """Losses and optimizers as a user would write them. None is built into adasto."""
 
 import functools
+import itertools
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -62,6 +64,38 @@ def cancer() -> tuple[np.ndarray, np.ndarray]:
 def digits() -> tuple[np.ndarray, np.ndarray]:
     x, y = adasto.datasets.load("digits")
     return x.astype(np.float32), y.astype(np.int32)
+
+
+def random_examples(rows: int, features: int, classes: int = 2) -> tuple[np.ndarray, np.ndarray]:
+    rng = np.random.default_rng(0)
+    x = rng.standard_normal((rows, features), np.float32)
+    return x, rng.integers(0, classes, rows, np.int32)
+
+
+def regression(params: Any, batch: Any) -> jax.Array:
+    x, y = batch
+    return jnp.mean(optax.huber_loss(x @ params["w"] + params["b"], y.astype(x.dtype)))
+
+
+def relu_network(layers: Any, batch: Any) -> jax.Array:
+    x, label = batch
+    for weights, bias in layers[:-1]:
+        x = jax.nn.relu(x @ weights + bias)
+    logits = x @ layers[-1][0] + layers[-1][1]
+    return optax.softmax_cross_entropy_with_integer_labels(logits, label).mean()
+
+
+def relu_start(*sizes: int) -> list[tuple[np.ndarray, np.ndarray]]:
+    rng = np.random.default_rng(0)
+    return [
+        (rng.normal(0, shape[0] ** -0.5, shape).astype(np.float32), np.zeros(shape[1], np.float32))
+        for shape in itertools.pairwise(sizes)
+    ]
+
+
+def dense_quadratic(dim: int) -> Callable[[jax.Array], jax.Array]:
+    matrix = np.random.default_rng(0).normal(0, dim**-0.5, (dim, dim)).astype(np.float32)
+    return lambda x: jnp.sum((matrix @ x) ** 2)
 
 
 def log_cosh(x: jax.Array) -> jax.Array:

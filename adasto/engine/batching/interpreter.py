@@ -16,7 +16,7 @@ from jax import lax
 from jax.extend import core
 
 from adasto.engine.batching import rules
-from adasto.engine.batching.layout import Layout, is_per_run
+from adasto.engine.batching.layout import Layout, PerRun, is_per_run
 from adasto.engine.batching.rewrites import rewrite
 from adasto.engine.batching.traced import Traced, trace
 
@@ -82,6 +82,12 @@ def _evaluate(
             return outputs
         return rules.apply(equation, following, inputs, layout)
 
+    if any(each.primitive.name == "new_ref" for each in getattr(jaxpr, "jaxpr", jaxpr).eqns):
+        # A mutable array cannot pass from one equation's vmap to the next.
+        def whole(*args: Any) -> list[Any]:
+            return walk(jaxpr, args, lambda _, equation, __, inputs: rules.bind(equation, *inputs))
+
+        return [PerRun(array) for array in layout.vmap(whole, args)]
     return walk(jaxpr, args, apply)
 
 

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -96,6 +96,10 @@ class Layout:
 
     def per_run(self, tree: Any) -> Any:
         return map_values(lambda value: PerRun(self.spread(value)), tree)
+
+    def vmap(self, function: Callable[..., Any], values: Sequence[Any]) -> Any:
+        axes = [self.axis if is_per_run(value) else None for value in values]
+        return jax.vmap(function, axes, self.axis, axis_size=self.width)(*jax.tree.leaves(values))
 
     def single(self, value: Any) -> jax.ShapeDtypeStruct:
         """The type that one run sees."""

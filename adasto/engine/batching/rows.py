@@ -89,22 +89,30 @@ def product(inputs: list[Any], dimensions: Any, output: Any, layout: Layout) -> 
 
 
 def _each_row_times(rows: Rows, vector: jax.Array, layout: Layout) -> jax.Array:
-    table = rows.table.reshape(len(rows.table), -1)
+    size, chunks, _ = rows.table.shape
     # Joined to zeros that XLA can see, it would be padded number by number.
-    zeros = stored(jnp.zeros(layout.shape((table.shape[1] - rows.length,)), vector.dtype))
+    zeros = stored(jnp.zeros(layout.shape((chunks * CHUNK - rows.length,)), vector.dtype))
     vector = jnp.concatenate([stored(vector), zeros], axis=layout.axis + 1)
     # Only a transposition that stands alone is compiled to vector shuffles.
-    vector = stored(layout.unpack(PerRun(stored(vector))))
-    totals = sums.reduce("reduce_sum", _take(table, rows.places) * vector[None], [2])
-    return layout.pack(stored(totals).T).array
+    vector = stored(layout.unpack(PerRun(stored(vector)))).reshape(layout.width, chunks, CHUNK)
+    first_chunks = jnp.clip(rows.places, 0, size - 1)[None] * chunks
+
+    def terms(start: int, stop: int) -> jax.Array:
+        places = first_chunks + jnp.arange(start, stop, dtype=first_chunks.dtype)[:, None, None]
+        return (
+            _take(rows.table.reshape(-1, CHUNK), places) * vector.swapaxes(0, 1)[start:stop, None]
+        )
+
+    return layout.pack(stored(sums.fold(lax.add, terms, chunks).sum(axis=-1)).T).array
 
 
 def _weighted_sum(rows: Rows, weights: jax.Array, layout: Layout) -> jax.Array:
     table, weights = rows.table.reshape(len(rows.table), -1), layout.unpack(PerRun(stored(weights)))
-    # Seeing the same rows fetched for two products, XLA would copy them out for both.
-    index, weights = lax.optimization_barrier((rows.places, weights))
-    total = sums.reduce("reduce_sum", _take(table, index) * weights.T[:, :, None], [0])
-    total = stored(layout.pack(stored(total)).array)
+
+    def terms(start: int, stop: int) -> jax.Array:
+        return _take(table, rows.places[start:stop]) * weights.T[start:stop, :, None]
+
+    total = stored(layout.pack(stored(sums.fold(lax.add, terms, len(rows.places)))).array)
     return lax.slice_in_dim(total, 0, rows.length, axis=layout.axis + 1)
 
 

@@ -40,10 +40,7 @@ def apply(equation: Any, following: Any, inputs: list[Any], layout: Layout) -> l
             return [output]
         arrays = _runs_last(equation, inputs, layout) if layout.runs_last else None
     if arrays is None:
-        axes = [layout.axis if is_per_run(value) else None for value in inputs]
-        arrays = jax.vmap(functools.partial(bind, equation), axes, layout.axis)(
-            *jax.tree.leaves(inputs)
-        )
+        arrays = layout.vmap(functools.partial(bind, equation), inputs)
         if name == "gather" and layout.on_cpu:  # it would make every loop it joins a scalar one
             arrays = lax.optimization_barrier(arrays)
     origin = getattr(inputs[0], "rows", None) if _keeps_the_order(equation) else None
@@ -63,13 +60,12 @@ def _on_cpu(equation: Any, following: Any, inputs: list[Any], layout: Layout) ->
     name, params, output = equation.primitive.name, equation.params, equation.outvars[0].aval
     if name == "gather":
         return rows.fetch(inputs[0], inputs[1], params, layout)
-    if name == "dot_general":
+    if name == "dot_general" and output.dtype in (jnp.float32, jnp.float64):
         # The gradient of a layer's weights comes as a product and then a transposition.
         transposed = following is not None and following.primitive.name == "transpose"
         dimensions = params["dimension_numbers"]
-        return rows.product(inputs, dimensions, output, layout) or sums.product(
-            inputs, dimensions, output, layout, transposed
-        )
+        with_rows = rows.product(inputs, dimensions, output, layout)
+        return with_rows or sums.product(inputs, dimensions, output, layout, transposed)
     if name in sums.REDUCTIONS:
         axes = [axis + (not layout.runs_last) for axis in params["axes"]]
         return PerRun(sums.reduce(name, inputs[0].array, axes), dense=False)

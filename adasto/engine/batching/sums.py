@@ -39,7 +39,7 @@ def reduce(name: str, x: jax.Array, axes: Sequence[int]) -> jax.Array:
     combine, axes = REDUCTIONS[name], sorted(axes)
     if x.ndim - 1 not in axes:
         for axis in reversed(axes):
-            x = _fold(combine, functools.partial(_slices, x, axis), x.shape[axis])
+            x = fold(combine, functools.partial(_slices, x, axis), x.shape[axis])
         return x
     while x.ndim - 2 in axes:
         x, axes = lax.collapse(x, x.ndim - 2), axes[:-1]
@@ -70,7 +70,7 @@ def product(
     lengths = [math.prod(shapes[side][axis] for axis in free[side]) for side in range(2)]
     shared = [np.size(value) for value in inputs if not is_per_run(value)]
     large = summed and max(shared, default=0) >= _LARGE_MATRIX
-    if output.dtype not in (np.float32, np.float64) or (large and layout.width * min(lengths) > 1):
+    if large and layout.width * min(lengths) > 1:
         return None
     arrays = [layout.spread(value).astype(output.dtype) for value in inputs]
     if layout.runs_last:
@@ -123,7 +123,7 @@ def _across_runs(
 
     if not summed:
         return terms(0, 1)
-    return reduce("reduce_sum", _fold(lax.add, terms, summed[0]), range(len(summed) - 1))
+    return reduce("reduce_sum", fold(lax.add, terms, summed[0]), range(len(summed) - 1))
 
 
 def _by_rows(left: jax.Array, right: jax.Array) -> jax.Array:
@@ -142,11 +142,11 @@ def _by_rows(left: jax.Array, right: jax.Array) -> jax.Array:
         )
 
     # So few rows of `right` stay in registers while `left` goes by.
-    total = accumulate(term, count, together=16 if shape[2] == 16 else 8)
+    total = _accumulate(term, count, together=16 if shape[2] == 16 else 8)
     return lax.optimization_barrier(total[:, :, :columns])
 
 
-def accumulate(term: Callable[[int], jax.Array], count: int, together: int) -> jax.Array:
+def _accumulate(term: Callable[[int], jax.Array], count: int, together: int) -> jax.Array:
     """The sum of `term(k)`, in passes that each add some terms to the total."""
     total: list[jax.Array] = []
     for start in range(0, count, together):
@@ -159,7 +159,7 @@ def _slices(x: jax.Array, axis: int, start: int, stop: int) -> jax.Array:
     return jnp.moveaxis(lax.slice_in_dim(x, start, stop, axis=axis), axis, 0)
 
 
-def _fold(combine: Callable[..., Any], terms: Callable[[int, int], Any], count: int) -> jax.Array:
+def fold(combine: Callable[..., Any], terms: Callable[[int, int], Any], count: int) -> jax.Array:
     """Reduce over the first axis of `terms(start, stop)` by loops that are all elementwise."""
     if count <= _MOST_TERMS:
         parts = [terms(k, k + 1) for k in range(count)]
@@ -169,8 +169,8 @@ def _fold(combine: Callable[..., Any], terms: Callable[[int, int], Any], count: 
         return stored(total) if count > 2 else total
     length, rest = divmod(count, 16)
     partial = functools.reduce(combine, [terms(k * length, (k + 1) * length) for k in range(16)])
-    total = _fold(combine, functools.partial(_slices, stored(partial), 0), length)
+    total = fold(combine, functools.partial(_slices, stored(partial), 0), length)
     if rest:
-        tail = _fold(combine, lambda start, stop: terms(count - stop, count - start), rest)
+        tail = fold(combine, lambda start, stop: terms(count - stop, count - start), rest)
         return combine(total, tail)
     return total
