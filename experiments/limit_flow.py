@@ -25,7 +25,7 @@ def build(index: Any) -> Any:
 
 def window_from(index: float, runs: int) -> adasto.Result:
     """Runs that pass at step `index` through one point, far from rest."""
-    times = np.cumsum(regime_from(index).gamma(np.arange(10**6)))
+    times = np.cumsum(np.asarray(regime_from(index).gamma(np.arange(10**6)), float))
     at = np.append(0, np.searchsorted(times, np.linspace(0, WINDOW, 60)) + 1)
     record = adasto.Record({"point": FLOW.metric}, at=at)
     return adasto.sweep(build, {"index": [index]}, steps=at[-1], runs=runs, record=record).cell(
