@@ -14,6 +14,8 @@ RUNS = 5
 RNG = np.random.default_rng(0)
 TABLE = RNG.normal(size=(11, 3, 7)).astype(np.float32)
 ROWS = [RNG.normal(size=(11, length)).astype(np.float32) for length in (9, 70)]
+MANY_ROWS = RNG.normal(size=(300, 70)).astype(np.float32)
+KEYS = jax.random.split(jax.random.key(0), (3, 8))
 WIDE = RNG.normal(size=(90, 6)).astype(np.float32)
 
 
@@ -78,6 +80,14 @@ FUNCTIONS = {
         jnp.asarray(TABLE)[-rows_of(x[0])],
     ),
     "products with rows": products_with_rows,
+    "rows by narrow indices": lambda x, s: (
+        jnp.take(MANY_ROWS, (rows_of(x[0]) * 30).astype(jnp.uint8), axis=0, mode="clip")
+        @ jnp.resize(s, 70)
+    ),
+    "keys in tables and barriers": lambda x, s: (
+        jax.random.key_data(KEYS[rows_of(x[0]) % 3]),
+        jax.random.key_data(lax.optimization_barrier(jax.random.split(key_of(x), (2, 3)))),
+    ),
     "two layers": two_layers,
     "labels": lambda x, s: jax.grad(
         lambda y: jnp.nansum(jnp.take_along_axis(y * y, rows_of(x[:, :1]) - 2, axis=1))

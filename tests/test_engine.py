@@ -271,6 +271,20 @@ def test_an_unread_loss_is_checked_on_a_sample_of_large_data():
 
     assert status(5998, Record()) == status(5997, None) == Status.DIVERGED
     assert status(5998, None) == Status.COMPLETED
+    # The sample holds only zeros, and its 0/0 must not end the run.
+    data = np.arange(4000) % 2.0
+    problem = Problem.from_data(lambda x, batch: x + batch.sum() / batch.sum(), 0.0, data)
+    result = simulate(problem, optax.sgd(0.1), steps=2, runs=1, record=None)
+    assert result.status[0] == Status.COMPLETED
+
+
+def test_a_writeable_view_of_a_read_only_array_is_watched():
+    base = np.ones(5000)
+    view, base.flags.writeable = base[:], False
+    problem = Problem(lambda x: -x * view[0], 0.0)
+    for value in (1, 7):
+        view[:] = value
+        assert simulate(problem, optax.sgd(1), steps=1, runs=1, record=None).params == value
 
 
 @pytest.mark.parametrize("stop", [None, lambda state: state.step > 1000])

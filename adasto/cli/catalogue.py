@@ -74,8 +74,9 @@ def optimizer(text: str) -> Choice:
             "from optax or optax.contrib such as adam, or give module:name."
         )
     rate = parameters.get("learning_rate")
-    default = {"learning_rate": 0.01} if rate and rate.default is rate.empty else {}
-    return Choice(text, make, default | settings)
+    if rate and rate.default is rate.empty and "learning_rate" not in settings:
+        return optimizer(f"{text.rstrip(', ')},learning_rate=0.01")
+    return Choice(text, make, settings)
 
 
 def escape_level(problem: Any, drop: float | None) -> Any:

@@ -27,22 +27,24 @@ def compare(
     if metric not in known:
         raise ValueError(f"--metric must be {' or '.join(known)}, not {metric!r}.")
     task = catalogue.problem(problem)()
-    methods = [catalogue.optimizer(x)() for x in (first, second)]
+    methods = [catalogue.optimizer(x) for x in (first, second)]
     size: Any = {
         "steps": steps,
         "runs": runs,
         "seed": seed,
         "record": adasto.Record({metric: known[metric]}),
     }
-    a, b = (adasto.simulate(task, method, **size) for method in methods)
+    a, b = (adasto.simulate(task, method(), **size) for method in methods)
     paired = adasto.stats.compare(a, b, metric)
 
     title = f"{problem}: {runs:,.0f} paired runs of {steps:,.0f} steps, seed {seed}"
     report.add(title, problem=problem, runs=int(runs), steps=a.steps, seed=seed)
-    for place, name, result in (("first", first, a), ("second", second, b)):
+    for place, name, method, result in zip(
+        ("first", "second"), (first, second), methods, (a, b), strict=True
+    ):
         mean = adasto.stats.mean(result, metric, step=result.steps)
         report.add(
-            f"{place}, {name}: mean {metric} {mean.text()}",
+            f"{place}, {method.text}: mean {metric} {mean.text()}",
             **{place: {"optimizer": name, "mean": mean}},
         )
     report.add(**vars(paired))

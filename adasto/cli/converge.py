@@ -33,7 +33,8 @@ def converge(
     from adasto.cli.report import Report
 
     report, stats = Report(json, figure, save), adasto.stats
-    task, method = catalogue.problem(problem)(), catalogue.optimizer(optimizer)()
+    chosen = catalogue.optimizer(optimizer)
+    task, method = catalogue.problem(problem)(), chosen()
     metrics = dict(adasto.Record().metrics)
     if delta is not None:
         limit, squared_norm = positive_number("--delta", delta) ** 2, metrics["grad_norm_sq"]
@@ -44,7 +45,9 @@ def converge(
     shown = dataclasses.replace(
         result, metrics={k: result.metrics[k] for k in adasto.Record().metrics}
     )
-    report.study(shown, problem=problem, optimizer=optimizer)
+    report.study(
+        shown, f"{chosen.text} on {problem}\n{shown}", problem=problem, optimizer=optimizer
+    )
     report.add(
         **{name: stats.mean(result, name, step=result.steps) for name in ("loss", "grad_norm_sq")}
     )

@@ -31,7 +31,8 @@ def escape(
     from adasto.cli.report import Report
 
     report = Report(json, figure, save)
-    task, method = catalogue.problem(problem)(), catalogue.optimizer(optimizer)()
+    chosen = catalogue.optimizer(optimizer)
+    task, method = catalogue.problem(problem)(), chosen()
     radius = positive_number("--radius", radius)
     level = float(catalogue.escape_level(task, drop))
     size: dict[str, Any] = {"runs": runs, "seed": seed, "record": None}
@@ -42,7 +43,7 @@ def escape(
     whole = adasto.simulate(task, method, steps=steps, **size)
     speed = runs * steps / (time.perf_counter() - began)
 
-    title = f"{optimizer} on {problem}: {runs:,.0f} runs of {steps:,.0f} steps, seed {seed}"
+    title = f"{chosen.text} on {problem}: {runs:,.0f} runs of {steps:,.0f} steps, seed {seed}"
     report.study(timed, title, problem=problem, optimizer=optimizer)
     escaped = adasto.stats.stopped(timed)
     report.add("Intervals are 95%.\n")

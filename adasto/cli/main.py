@@ -30,7 +30,12 @@ def _commands() -> None:
 
 def main() -> None:
     try:
-        sys.exit(app(prog_name="adasto", standalone_mode=False))
+        status = app(prog_name="adasto", standalone_mode=False)
+        if status == 130 and any(word.startswith("--snapshot") for word in sys.argv):
+            print(
+                "adasto: interrupted. The same command resumes from the snapshot.", file=sys.stderr
+            )
+        sys.exit(status)
     except Exception as error:
         if os.environ.get("ADASTO_TRACEBACK"):
             raise

@@ -9,7 +9,8 @@ OPTIMIZER_HELP = (
     "adaptive (the paper's; settings learning_rate, beta, r, eps), annealed, adagrad, rmsprop, "
     "a name from optax or optax.contrib such as adam, sophia or optax.rmsprop, or your own as "
     "module:name. "
-    "Settings follow commas: adam,learning_rate=0.1,b1=0.5"
+    "Settings follow commas: adam,learning_rate=0.1,b1=0.5. "
+    "Where optax has no default learning_rate, it is 0.01."
 )
 DEFAULT_DROP = "a quarter of the way to the lowest known minimum, or 0.1 if none is known"
 

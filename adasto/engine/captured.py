@@ -92,10 +92,15 @@ def _open(node: Any) -> tuple[Any, list[Any]]:
 def _array_token(node: Any) -> Any:
     array = np.asarray(node)
     owner = array.base if type(array.base) is np.ndarray else array
-    if array is not node or owner.flags.writeable or not owner.flags.owndata:
+    if (
+        array is not node
+        or array.flags.writeable
+        or owner.flags.writeable
+        or not owner.flags.owndata
+    ):
         content = repr(array.tolist()).encode() if array.dtype.hasobject else array.tobytes()
         return id(node), array.shape, zlib.crc32(content)
-    # A problem's own read-only copy.
+    # Read-only, as a problem's own copies are.
     return (array.dtype, array.shape, array.tobytes()) if array.size <= 4096 else id(node)
 
 

@@ -90,7 +90,8 @@ def _widest_tile(program: Program, runs_last: bool, crowded: bool) -> int:
 
 def _width(program: Program, runs_last: bool, most: int, runs: int) -> int:
     """A power of two: the remainder of a vector loop is other code, and may round differently."""
-    width = 2 ** min(int(math.log2(most)), math.ceil(math.log2(runs)))
+    most = 2 ** int(math.log2(most))
+    width = min(most, 2 ** math.ceil(math.log2(runs)))
     while width > (_VECTOR_RUNS if runs_last else 8) and -runs % width > runs / 8:
         width //= 2
     if not runs_last:

@@ -50,9 +50,11 @@ class State:
         return jax.grad(self._objective)(self.params)
 
 
-def has_finite_loss(state: State) -> jax.Array:
-    """Unless the loss has been read, a sample of a large data set stands in for all of it."""
-    return jnp.isfinite(state._objective(state.params, rough=not state._loss_was_read))
+def has_finite_loss(problem: Problem, state: State) -> jax.Array:
+    """Exact if the loss has been read, and otherwise cheap."""
+    if state._loss_was_read:
+        return jnp.isfinite(state.loss)
+    return problem.oracle.seems_finite(problem.loss, state.params)
 
 
 class Stepper:

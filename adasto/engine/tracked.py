@@ -115,7 +115,7 @@ def measure(
             if column in values:
                 raise ValueError(f"Two metrics would both be named {column!r}.")
             values[column] = leaf
-    return values, has_finite_loss(state)
+    return values, has_finite_loss(stepper.problem, state)
 
 
 def _evaluate(name: str, metric: Metric, state: State) -> Any:

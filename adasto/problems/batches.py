@@ -45,11 +45,27 @@ class MiniBatches:
     examples: DataSet | Sampler
     batch_size: Any
 
-    def objective(self, loss: Callable[..., Any], params: Any, rough: bool = False) -> jax.Array:
+    def objective(self, loss: Callable[..., Any], params: Any) -> jax.Array:
+        return self._mean_over(self.examples.everything(working_dtype(params)), loss, params)
+
+    def seems_finite(self, loss: Callable[..., Any], params: Any) -> jax.Array:
         data = self.examples.everything(working_dtype(params))
-        if rough:
-            every = math.ceil(count_rows(data) / _EVALUATION_ROWS)
-            data = jax.tree.map(lambda leaf: leaf[::every], data)
+        every = math.ceil(count_rows(data) / _EVALUATION_ROWS)
+        some = jax.tree.map(lambda leaf: leaf[::every], data)
+        finite = jnp.isfinite(self._mean_over(some, loss, params))
+        if every == 1:
+            return finite
+
+        def confirm(carry: tuple[Any, Any]) -> tuple[Any, Any]:
+            tied, _ = lax.optimization_barrier((params, carry))  # or XLA lifts it out of the loop
+            return True, jnp.isfinite(self.objective(loss, tied))
+
+        # Some rows can clear a run, but only all can condemn it. Under vmap a `cond` would always
+        # take both branches, and a loop turns only if some run needs it.
+        settled = finite | ~jnp.isfinite(optax.tree.sum(optax.tree.scale(0, params)))
+        return lax.while_loop(lambda carry: ~carry[0], confirm, (settled, finite))[1]
+
+    def _mean_over(self, data: Any, loss: Callable[..., Any], params: Any) -> jax.Array:
         rows = count_rows(data)
 
         def mean(batch: Any) -> jax.Array:

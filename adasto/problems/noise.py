@@ -44,8 +44,11 @@ class Noise:
                 raise ValueError(f"sigma must not be negative, not {self.sigma}.")
             object.__setattr__(self, "sigma", sigma)
 
-    def objective(self, loss: Callable[..., Any], params: Any, rough: bool = False) -> jax.Array:
+    def objective(self, loss: Callable[..., Any], params: Any) -> jax.Array:
         return call_loss(loss, params, key=fixed_key)
+
+    def seems_finite(self, loss: Callable[..., Any], params: Any) -> jax.Array:
+        return jnp.isfinite(self.objective(loss, params))
 
     def draw(self, key: jax.Array, pair: Any, params: Any) -> Any:
         size = sum(leaf.size for leaf in jax.tree.leaves(params))

@@ -26,8 +26,12 @@ class Oracle(Protocol):
         """Gradient samples per step: an int, or a function from `count` to an int32."""
         ...
 
-    def objective(self, loss: Callable[..., Any], params: Any, rough: bool = False) -> jax.Array:
-        """The true objective, free of noise. A `rough` one reads only part of a large data set."""
+    def objective(self, loss: Callable[..., Any], params: Any) -> jax.Array:
+        """The true objective, free of noise."""
+        ...
+
+    def seems_finite(self, loss: Callable[..., Any], params: Any) -> jax.Array:
+        """False only if the objective is not finite. True may rest on part of a large data set."""
         ...
 
     def draw(self, key: jax.Array, pair: Any, params: Any) -> Any:

@@ -14,6 +14,10 @@ def cell_label(grid: dict[str, np.ndarray], index: Sequence[Any]) -> str:
     return ", ".join(f"{k}={v:.6g}" if type(v) is float else f"{k}={v}" for k, v in values.items())
 
 
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'s' * (number != 1)}"
+
+
 def locate(
     grid: dict[str, np.ndarray], coordinates: dict[str, Any]
 ) -> tuple[tuple[Any, ...], dict[str, np.ndarray]]:

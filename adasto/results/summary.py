@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from adasto.results.labels import cell_label
+from adasto.results.labels import cell_label, counted
 from adasto.results.status import Status
 
 _CELLS_SHOWN = 12
@@ -17,7 +17,8 @@ _ADVICE = {
 def describe(result: Any) -> str:
     shape = result.status.shape
     cells = f"{int(np.prod(shape[:-1])):,} cells of " if result.grid else ""
-    lines = [f"Result: {cells}{shape[-1]:,} runs, {result.steps:,} steps, seed {result.seed}"]
+    size = f"{counted(shape[-1], 'run')}, {counted(result.steps, 'step')}"
+    lines = [f"Result: {cells}{size}, seed {result.seed}"]
     for status in Status:
         chosen = result.status == status
         if chosen.any():
@@ -53,7 +54,8 @@ def _count(status: Status, chosen: np.ndarray, ended_at: np.ndarray) -> str:
         share = ">99.99%"
     text = f"{count:>11,} ({share})"
     if status in (Status.STOPPED, Status.DIVERGED):
-        text += f" at steps {ended_at[chosen].min():,} to {ended_at[chosen].max():,}"
+        first, last = ended_at[chosen].min(), ended_at[chosen].max()
+        text += f" at step {first:,}" if first == last else f" at steps {first:,} to {last:,}"
     return f"{text}: {_ADVICE[status]}" if status in _ADVICE else text
 
 

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
-from adasto.results.labels import cell_label, locate
+from adasto.results.labels import cell_label, counted, locate
 
 if TYPE_CHECKING:
     import xarray
@@ -92,7 +92,7 @@ class Estimate:
     def table(self, most: int | None = None) -> str:
         """One line per entry, for all of them or for the first `most`."""
         within = f" of {self.horizon:,} steps" if self.horizon else ""
-        method = f"{100 * self.confidence:.6g}% interval, {self.runs:,} runs{within}"
+        method = f"{100 * self.confidence:.6g}% interval, {counted(self.runs, 'run')}{within}"
         if not self.coords:
             return f"{self.name}: {self.text()} ({method})"
         size = np.size(self.value)

@@ -135,7 +135,12 @@ def assert_lower(
     step = first.checkpoints[-1]
     gaps = from_metric(first, metric, step).values - from_metric(second, metric, step).values
     named = first if first.grid or not second.grid else second
-    return claim.judge(estimate, named, lambda cell: gaps[cell], tolerate_divergence=False)
+    try:
+        return claim.judge(estimate, named, lambda cell: gaps[cell], tolerate_divergence=False)
+    except AssertionError as failure:
+        means = (stats.mean(result, metric, step=step) for result in (first, second))
+        failure.add_note("Replay it with each optimizer.\nFirst: {}\nSecond: {}".format(*means))
+        raise
 
 
 def assert_rate(

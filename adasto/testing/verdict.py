@@ -90,13 +90,15 @@ class Claim:
         raise AssertionError("\n".join(lines))
 
     def _diagnosis(self, one: Estimate, tolerate_divergence: bool) -> str:
+        if one.diverged == one.runs:
+            return "Every run diverged."
         if one.diverged and not tolerate_divergence:
             return "Runs diverged, so the estimate describes only the others."
         if one.high < self.low or one.low > self.high:
             return "The runs contradict the claim."
         if one.diverged or one.unresolved:
             return "There are too few runs to tell, or too many that diverged or are unresolved."
-        return "There are too few runs to tell: the interval crosses a limit."
+        return "There are too few runs to tell: the interval crosses a limit. Add runs."
 
 
 def _replay_hint(result: Result | None, cell: tuple[int, ...], badness: np.ndarray) -> str:

@@ -10,6 +10,8 @@ import jax.numpy as jnp
 from jax import lax
 from jax.experimental import layout as memory_layout
 
+from adasto.arguments import is_key
+
 
 @functools.partial(
     jax.tree_util.register_dataclass,
@@ -47,6 +49,8 @@ def stored(x: jax.Array) -> jax.Array:
 
 
 def _by_rows(x: jax.Array) -> jax.Array:
+    if is_key(x):  # it has more axes in memory than it shows
+        return x
     return memory_layout.with_layout_constraint(x, memory_layout.Layout(tuple(range(x.ndim))))
 
 

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from adasto.arguments import is_traced
+from adasto.arguments import is_key, is_traced
 from adasto.engine.batching import sums
 from adasto.engine.batching.layout import Layout, PerRun, is_per_run, stored
 from adasto.engine.batching.sums import CHUNK
@@ -29,7 +29,9 @@ class Rows(NamedTuple):
 
 def fetch(table: Any, index: Any, params: dict[str, Any], layout: Layout) -> PerRun | None:
     """A `gather` of whole rows; None for any other."""
-    if is_per_run(table) or is_traced(table) or table.ndim < 2 or table[:1].size < _TILE:
+    if is_per_run(table) or is_traced(table) or is_key(table):
+        return None
+    if table.ndim < 2 or table[:1].size < _TILE:
         return None
     batch, numbers = layout.single(index).shape[:-1], params["dimension_numbers"]
     whole_rows = (
@@ -46,6 +48,8 @@ def fetch(table: Any, index: Any, params: dict[str, Any], layout: Layout) -> Per
     padded = jnp.asarray(np.pad(flat, ((0, 0), (0, -length % chunk))).reshape(len(flat), -1, chunk))
     tiles = padded.reshape(len(flat), -1, _TILE)
     by_run = layout.unpack(index).reshape(width, -1)
+    last = min(len(flat) - 1, jnp.iinfo(by_run.dtype).max)
+    by_run = jnp.clip(by_run, 0, last).astype(jnp.int32)
     rows = Rows(padded, by_run.T, length) if chunk == CHUNK else None
     if not layout.runs_last:
         x = lax.optimization_barrier(_take(tiles, by_run)).reshape(*by_run.shape, -1)
@@ -89,13 +93,13 @@ def product(inputs: list[Any], dimensions: Any, output: Any, layout: Layout) -> 
 
 
 def _each_row_times(rows: Rows, vector: jax.Array, layout: Layout) -> jax.Array:
-    size, chunks, _ = rows.table.shape
+    chunks = rows.table.shape[1]
     # Joined to zeros that XLA can see, it would be padded number by number.
     zeros = stored(jnp.zeros(layout.shape((chunks * CHUNK - rows.length,)), vector.dtype))
     vector = jnp.concatenate([stored(vector), zeros], axis=layout.axis + 1)
     # Only a transposition that stands alone is compiled to vector shuffles.
     vector = stored(layout.unpack(PerRun(stored(vector)))).reshape(layout.width, chunks, CHUNK)
-    first_chunks = jnp.clip(rows.places, 0, size - 1)[None] * chunks
+    first_chunks = rows.places[None] * chunks
 
     def terms(start: int, stop: int) -> jax.Array:
         places = first_chunks + jnp.arange(start, stop, dtype=first_chunks.dtype)[:, None, None]
