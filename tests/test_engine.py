@@ -358,7 +358,8 @@ def test_importing_has_no_side_effects():
         for name in adasto.__all__:
             getattr(adasto, name)
         assert not bridge.backends_are_initialized()
-        assert (dict(os.environ), dict(jax.config.values)) == before
+        # JAX's own modules may declare more options as they load.
+        assert (dict(os.environ), {k: jax.config.values[k] for k in before[1]}) == before
     """
     output_of(python(code))
 

@@ -138,7 +138,7 @@ def test_float64_settings_and_float32_parameters():
         ({"x": [0.1, 0.5, 1.5]}, ValueError, r"cell \{'x': 1.5\}: gamma \* q"),
         ({"x": [0.1], "loss": [0.1]}, ValueError, "both an axis and a metric"),
         ({"run": [1]}, ValueError, "cannot name an axis"),
-        (dict.fromkeys("abcx", np.arange(100.0)), ValueError, "the limit is"),
+        (dict.fromkeys("abcx", np.arange(100.0)), ValueError, "is the limit"),
     ],
 )
 def test_bad_grids(grid, error, message):

@@ -11,6 +11,7 @@ def wanted(*names: str) -> bool:
 
 
 print(machine(), end="\n\n")
+# First, since a new process inherits this one's peak memory.
 if jobs := [job for job in strain.JOBS if wanted("strain", job.__name__)]:
     print_table(strain.HEADER, strain.table(jobs))
 for group in (cases.goals, cases.optimizers, cases.shapes, cases.models, cases.features):

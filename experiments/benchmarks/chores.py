@@ -87,7 +87,7 @@ def overheads() -> Rows:
             Path(folder, "progress").unlink(missing_ok=True)
             return job(2 * 10**6, execution=adasto.Execution(snapshot=f"{folder}/progress"))()
 
-        bare, saved = _side_by_side(job(2 * 10**6), saving, rounds=1)
+        bare, saved = _side_by_side(job(2 * 10**6), saving, rounds=3)
     yield "a snapshot, 4,096 runs × 2 million steps", duration(saved), f"{saved / bare - 1:+.1%}"
 
 
