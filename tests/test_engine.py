@@ -220,6 +220,19 @@ def test_stuck_looks_at_every_step_of_the_second_half_and_no_other():
     assert not stuck(dict.fromkeys(range(5, 10), 0.0))
 
 
+@pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16])
+def test_updates_too_small_for_the_remainder_count_as_pushes_and_lose_nothing(dtype):
+    def run(last):
+        rest = 0.375 * float(jnp.finfo(dtype).eps)
+        table = jnp.array([rest, *[1e-30] * 998, last * rest], dtype)
+        optimizer = optax.sgd(lambda count: table[count])
+        problem = Problem(lambda x: -x, jnp.ones((), dtype))
+        return simulate(problem, optimizer, steps=1000, runs=1, record=None)
+
+    assert run(last=0).stuck[0]
+    assert run(last=1).params[0] > 1
+
+
 def test_a_late_push_is_seen_although_the_other_runs_and_coordinates_moved():
     def update(grad, count, params):
         late = jnp.where((count == 390) & (params[1] > 0), 1e-12, 0)

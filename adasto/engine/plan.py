@@ -18,7 +18,7 @@ _WIDE_LEAF, _WIDE_ARRAY = 128, 4096
 """A run with leaves, or with other arrays, this large fills the vector registers by itself."""
 _PLAIN_WORK = 100
 """Operations per coordinate beyond which a step holds more than elementwise arithmetic."""
-_CALL_BYTES = 2**19
+_CALL_BYTES = 2**21
 """A CPU block holds tiles up to this size, to spread the cost of a call from Python."""
 _CHECKPOINT_WORK = 4 * 10**9
 """The most work in one checkpoint of a CPU block, since Ctrl-C has to wait for it."""
@@ -61,24 +61,35 @@ def plan_for(program: Program, placement: Placement, cells: int, runs: int, guar
     measured = max(8, _CHECKPOINT_WORK // program.measure.cost.work)
     together = even_share(cells, min(together, max(1, measured // _VECTOR_RUNS)))
     threads = math.ceil(placement.threads / math.ceil(cells / together))
-    most = min(_widest_tile(program, runs_last, crowded=guarded or together > 1), measured)
+    most = min(_widest_tile(program, runs_last, together, guarded), measured)
     width = _width(program, runs_last, most, math.ceil(runs / threads))
     slots = _slots(program, together * width, 2**24, 16 if guarded else 64)
     per_run = tree_bytes(program.types) + slots * tree_bytes(program.columns)
-    per_call = min(_CALL_BYTES // per_run, measured) // together
+    call_bytes = _CALL_BYTES // 4 if guarded else _CALL_BYTES  # shared evenly as runs thin out
+    per_call = min(call_bytes // per_run, measured) // together
     tiles = max(1, min(per_call // width, math.ceil(runs / (width * threads))))
-    little_noise = width * tree_bytes(program.draw.output) <= 1024
-    ahead = 32 if together > 1 or little_noise else 8 if runs_last else 2
-    ahead *= 2 if together >= 16 else 1  # each cell's state is copied in and out once a chunk
+    ahead = _chunk_steps(width * tree_bytes(program.draw.output) // 2, runs_last, together, guarded)
     layout = Layout(width, runs_last, on_cpu=True)
     return Plan(layout, tiles, len(placement.devices), together, ahead, 1, slots)
 
 
-def _widest_tile(program: Program, runs_last: bool, crowded: bool) -> int:
-    """`crowded`: a grid's noise takes room in the cache, or runs that end leave lanes idle."""
+def _chunk_steps(noise_bytes: int, runs_last: bool, cells: int, guarded: bool) -> int:
+    """Long chunks spread their fixed costs, and short ones keep their noise in the cache."""
+    if cells > 1:  # each cell's state is copied in and out once a chunk
+        return 64 if cells >= 16 else 32
+    if noise_bytes <= 512:
+        return 32
+    if not runs_last:
+        return 2
+    return 8 if guarded or noise_bytes < 4096 else 4
+
+
+def _widest_tile(program: Program, runs_last: bool, cells: int, guarded: bool) -> int:
     coordinates, step = program.coordinates, program.advance.cost
-    if runs_last:
-        most = min(max(_CACHE_ELEMENTS // coordinates, 128), 256 if crowded else 1024)
+    if runs_last and cells > 1:  # a grid's long chunks of noise take room in the cache too
+        most = _VECTOR_RUNS
+    elif runs_last:  # runs that end early leave their lanes idle
+        most = min(max(_CACHE_ELEMENTS // coordinates, 128), 256 if guarded else 1024)
     elif step.matrix_work:
         most = min(16, 2 * _CACHE_ELEMENTS // step.largest)
     elif step.largest <= 2 * coordinates and step.work <= _PLAIN_WORK * coordinates:
