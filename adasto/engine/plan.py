@@ -10,8 +10,10 @@ from adasto.engine.execution import Placement
 from adasto.engine.program import Program
 from adasto.pytrees import tree_bytes
 
-_CACHE_ELEMENTS = 1024
-"""Numbers per array of a CPU tile, so that a step's arrays stay in the first-level cache."""
+_WHOLE_LOOPS = jax.__version_info__ >= (0, 12)
+"""Whether XLA compiles a CPU loop as one function. Before, each operation in it was a call."""
+_CACHE_ELEMENTS = 1024 if _WHOLE_LOOPS else 4096
+"""Numbers per array of a CPU tile, so that a step's arrays stay in the cache."""
 _VECTOR_RUNS = 64
 """LLVM's vector loops take four registers of 16 at a time."""
 _WIDE_LEAF, _WIDE_ARRAY = 128, 4096
@@ -86,8 +88,8 @@ def _chunk_steps(noise_bytes: int, runs_last: bool, cells: int, guarded: bool) -
 
 def _widest_tile(program: Program, runs_last: bool, cells: int, guarded: bool) -> int:
     coordinates, step = program.coordinates, program.advance.cost
-    if runs_last and cells > 1:  # a grid's long chunks of noise take room in the cache too
-        most = _VECTOR_RUNS
+    if runs_last and cells > 1 and coordinates <= 4 and _WHOLE_LOOPS:
+        most = _VECTOR_RUNS  # such a step is straight code, and leaves the cache to the noise
     elif runs_last:  # runs that end early leave their lanes idle
         most = min(max(_CACHE_ELEMENTS // coordinates, 128), 256 if guarded else 1024)
     elif step.matrix_work:
