@@ -28,12 +28,10 @@ def look_ahead(program: Program, cell: Any, shared: list[Any], start: Any, steps
     unknown = [None] * len(jax.tree.leaves(program.draw.output))
 
     def tick(counters: list[Any]) -> tuple[list[Any], Memo]:
-        after, memo = _scalars_of(
-            program.advance, [*jax.tree.leaves(cell), *counters, *unknown, None]
-        )
-        return [
-            None if old is None else new for old, new in zip(counters, after, strict=True)
-        ], memo
+        args = [*jax.tree.leaves(cell), *counters, *unknown, None]
+        after, memo = _scalars_of(program.advance, args)
+        pairs = zip(counters, after, strict=True)
+        return [None if old is None else new for old, new in pairs], memo
 
     counters = [
         x if x is not None and jnp.issubdtype(x.dtype, jnp.integer) else None for x in shared

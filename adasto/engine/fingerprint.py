@@ -96,7 +96,7 @@ def _tokens(closed: Any) -> Iterator[Any]:
                 yield str(numbers.setdefault(atom, len(numbers)))
 
     for equation in _needed(jaxpr):
-        if equation.params.get("name") == "end_of_loop":  # a hint that changes no value
+        if equation.params.get("name") == "adasto_end_of_loop":  # a hint that changes no value
             aliases.update(zip(equation.outvars, equation.invars, strict=True))
             continue
         yield equation.primitive.name

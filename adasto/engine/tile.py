@@ -105,7 +105,7 @@ class TileLoop:
                 tile = optax.tree.where(place < end, one(place, tile), tile)
             return tile
 
-        def flat(tile: Tile) -> Tile:
+        def flat(tile: Tile) -> Tile:  # whatever the loop carries is stored, and so dense
             return map_values(lambda x: layout.flat(PerRun(x.array)) if is_per_run(x) else x, tile)
 
         def shaped(flat: Tile) -> Tile:

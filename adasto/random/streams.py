@@ -52,12 +52,15 @@ def words(key: jax.Array, purpose: Purpose, time: Any, index: Any, pause: Any = 
 
 def many_words(key: jax.Array, purpose: Purpose, time: Any, index: Any) -> Words:
     """`words` for an array of indices, computed once however often they are used."""
-    return jax.lax.optimization_barrier(words(key, purpose, time, index, end_of_loop))
+    return jax.lax.optimization_barrier(words(key, purpose, time, index, adasto_end_of_loop))
 
 
 @jax.jit
-def end_of_loop(halfway: Words) -> Words:
-    """Each round waits for the last. Short loops let the CPU work on several turns at once."""
+def adasto_end_of_loop(halfway: Words) -> Words:
+    """Each round waits for the last. Short loops let the CPU work on several turns at once.
+
+    A snapshot's digest knows this call by its name, and leaves it out.
+    """
     return jax.lax.optimization_barrier(halfway)
 
 

@@ -74,11 +74,9 @@ class Layout:
         """With runs first, a run's numbers on one axis: loops vectorise along the last alone."""
         if self.runs_last or not (self.on_cpu and is_per_run(value) and value.array.ndim > 2):
             return value
-        return (
-            PerRun(value.array.reshape(self.width, -1))
-            if value.dense
-            else PerRun(_by_rows(value.array))
-        )
+        if not value.dense:  # flat, a broadcast would cost a division per number
+            return PerRun(_by_rows(value.array))
+        return PerRun(value.array.reshape(self.width, -1))
 
     def unflat(self, value: Any, like: Any) -> Any:
         return PerRun(value.array.reshape(like.array.shape)) if is_per_run(like) else value

@@ -11,9 +11,9 @@ from jax import lax
 from adasto.arguments import is_key, is_traced
 from adasto.engine.batching import sums
 from adasto.engine.batching.layout import Layout, PerRun, is_per_run, stored
-from adasto.engine.batching.sums import CHUNK
+from adasto.engine.batching.sums import SPAN
 
-_TILE = 8
+_PIECE = 8
 """XLA copies this many numbers as one vector, and longer pieces number by number."""
 
 
@@ -21,7 +21,7 @@ class Rows(NamedTuple):
     """Where an array came from, so that a product can read the table and not the copy."""
 
     table: jax.Array
-    """Over (row, chunk, number), padded with zeros."""
+    """Over (row, span, number), padded with zeros."""
     places: jax.Array
     """Over (row of the batch, run)."""
     length: int
@@ -31,7 +31,7 @@ def fetch(table: Any, index: Any, params: dict[str, Any], layout: Layout) -> Per
     """A `gather` of whole rows; None for any other."""
     if is_per_run(table) or is_traced(table) or is_key(table):
         return None
-    if table.ndim < 2 or table[:1].size < _TILE:
+    if table.ndim < 2 or table[:1].size < _PIECE:
         return None
     batch, numbers = layout.single(index).shape[:-1], params["dimension_numbers"]
     whole_rows = (
@@ -44,20 +44,20 @@ def fetch(table: Any, index: Any, params: dict[str, Any], layout: Layout) -> Per
         return None
     flat = np.asarray(table).reshape(len(table), -1)
     length, width = flat.shape[1], layout.width
-    chunk = _TILE if length == _TILE else CHUNK
-    padded = jnp.asarray(np.pad(flat, ((0, 0), (0, -length % chunk))).reshape(len(flat), -1, chunk))
-    tiles = padded.reshape(len(flat), -1, _TILE)
+    span = _PIECE if length == _PIECE else SPAN
+    padded = jnp.asarray(np.pad(flat, ((0, 0), (0, -length % span))).reshape(len(flat), -1, span))
+    pieces = padded.reshape(len(flat), -1, _PIECE)
     by_run = layout.unpack(index).reshape(width, -1)
     last = min(len(flat) - 1, jnp.iinfo(by_run.dtype).max)
     by_run = jnp.clip(by_run, 0, last).astype(jnp.int32)
-    rows = Rows(padded, by_run.T, length) if chunk == CHUNK else None
+    rows = Rows(padded, by_run.T, length) if span == SPAN else None
     if not layout.runs_last:
-        x = lax.optimization_barrier(_take(tiles, by_run)).reshape(*by_run.shape, -1)
+        x = lax.optimization_barrier(_take(pieces, by_run)).reshape(*by_run.shape, -1)
         return PerRun(x[..., :length].reshape(width, *batch, *table.shape[1:]), False, rows)
     # Fetching number by number is the slowest way to turn rows into lanes.
-    x = _take(tiles, by_run.T)[:, :, : math.ceil(length / _TILE)]  # row, run, tile, k
-    x = jnp.swapaxes(lax.optimization_barrier(x), 1, 2)  # row, tile, run, k
-    x = jnp.swapaxes(lax.optimization_barrier(x), 2, 3)  # row, tile, k, run
+    x = _take(pieces, by_run.T)[:, :, : math.ceil(length / _PIECE)]  # row, run, piece, k
+    x = jnp.swapaxes(lax.optimization_barrier(x), 1, 2)  # row, piece, run, k
+    x = jnp.swapaxes(lax.optimization_barrier(x), 2, 3)  # row, piece, k, run
     x = lax.optimization_barrier(x.reshape(len(x), -1, width))
     return PerRun(x[:, :length].reshape(*batch, *table.shape[1:], width), False, rows)
 
@@ -93,21 +93,19 @@ def product(inputs: list[Any], dimensions: Any, output: Any, layout: Layout) -> 
 
 
 def _each_row_times(rows: Rows, vector: jax.Array, layout: Layout) -> jax.Array:
-    chunks = rows.table.shape[1]
+    spans = rows.table.shape[1]
     # Joined to zeros that XLA can see, it would be padded number by number.
-    zeros = stored(jnp.zeros(layout.shape((chunks * CHUNK - rows.length,)), vector.dtype))
+    zeros = stored(jnp.zeros(layout.shape((spans * SPAN - rows.length,)), vector.dtype))
     vector = jnp.concatenate([stored(vector), zeros], axis=layout.axis + 1)
     # Only a transposition that stands alone is compiled to vector shuffles.
-    vector = stored(layout.unpack(PerRun(stored(vector)))).reshape(layout.width, chunks, CHUNK)
-    first_chunks = rows.places[None] * chunks
+    vector = stored(layout.unpack(PerRun(stored(vector)))).reshape(layout.width, spans, SPAN)
+    first_spans = rows.places[None] * spans
 
     def terms(start: int, stop: int) -> jax.Array:
-        places = first_chunks + jnp.arange(start, stop, dtype=first_chunks.dtype)[:, None, None]
-        return (
-            _take(rows.table.reshape(-1, CHUNK), places) * vector.swapaxes(0, 1)[start:stop, None]
-        )
+        places = first_spans + jnp.arange(start, stop, dtype=first_spans.dtype)[:, None, None]
+        return _take(rows.table.reshape(-1, SPAN), places) * vector.swapaxes(0, 1)[start:stop, None]
 
-    return layout.pack(stored(sums.fold(lax.add, terms, chunks).sum(axis=-1)).T).array
+    return layout.pack(stored(sums.fold(lax.add, terms, spans).sum(axis=-1)).T).array
 
 
 def _weighted_sum(rows: Rows, weights: jax.Array, layout: Layout) -> jax.Array:

@@ -15,7 +15,7 @@ from jax import lax
 
 from adasto.engine.batching.layout import Layout, PerRun, is_per_run, stored
 
-CHUNK = 32
+SPAN = 32
 """The shortest loop that LLVM vectorises, and the longest sum that XLA leaves in one loop."""
 _MOST_TERMS = 32
 """The most terms of a sum that are written out in one loop."""
@@ -45,10 +45,10 @@ def reduce(name: str, x: jax.Array, axes: Sequence[int]) -> jax.Array:
         x, axes = lax.collapse(x, x.ndim - 2), axes[:-1]
     x = reduce(name, x, axes[:-1])
     last, finish = x.ndim - 1, getattr(lax, name)
-    chunks, rest = divmod(x.shape[last], CHUNK)
-    if x.shape[last] <= CHUNK:
+    spans, rest = divmod(x.shape[last], SPAN)
+    if x.shape[last] <= SPAN:
         return finish(x, [last])
-    whole = x[..., : chunks * CHUNK].reshape(*x.shape[:last], chunks, CHUNK)
+    whole = x[..., : spans * SPAN].reshape(*x.shape[:last], spans, SPAN)
     total = finish(reduce(name, whole, [last]), [last])
     return combine(total, finish(x[..., -rest:], [last])) if rest else total
 
