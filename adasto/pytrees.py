@@ -3,12 +3,18 @@
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 
 
 def nodes(tree: Any, kind: type) -> list[Any]:
     """The outermost subtrees of a given type."""
     found = jax.tree.leaves(tree, is_leaf=lambda node: isinstance(node, kind))
     return [node for node in found if isinstance(node, kind)]
+
+
+def is_finite(tree: Any) -> jax.Array:
+    """Whether every entry is finite. A sum of zeros vectorises better than a chain of booleans."""
+    return jnp.equal(sum(jnp.sum(0 * leaf) for leaf in jax.tree.leaves(tree)), 0)
 
 
 def tree_bytes(tree: Any) -> int:

@@ -13,7 +13,8 @@ from adasto.engine.batching.layout import PerRun, map_values
 from adasto.engine.plan import Plan
 from adasto.engine.program import Program
 from adasto.engine.tile import Tile, TileLoop, put
-from adasto.engine.tracked import RUNNING, Tracked, is_finite
+from adasto.engine.tracked import RUNNING, Tracked
+from adasto.pytrees import is_finite
 from adasto.results.status import Status
 
 IDLE = -1

@@ -12,6 +12,7 @@ from jax import lax
 from adasto.arguments import is_numeric
 from adasto.engine.record import Metric, Running
 from adasto.engine.step import Run, State, Stepper, add_compensated, has_finite_loss
+from adasto.pytrees import is_finite
 from adasto.random.streams import run_key
 from adasto.results.dataset import check_name
 from adasto.results.status import Status
@@ -30,11 +31,6 @@ class Tracked(NamedTuple):
     """Per coordinate, in the second half: PUSHED if it got an update, MOVED if it changed."""
     totals: dict[str, Any]
     """The running metrics, each with what rounding dropped from it."""
-
-
-def is_finite(tree: Any) -> jax.Array:
-    """Whether every entry is finite. A sum of zeros vectorises better than a chain of booleans."""
-    return jnp.equal(sum(jnp.sum(0 * leaf) for leaf in jax.tree.leaves(tree)), 0)
 
 
 def all_moved(motion: Any) -> jax.Array:

@@ -14,6 +14,7 @@ from adasto.arguments import is_traced, value_at, whole_number
 from adasto.problems.examples import DataSet, Sampler
 from adasto.problems.inputs import count_rows, working_dtype
 from adasto.problems.oracle import Observation, call_loss, fixed_key
+from adasto.pytrees import is_finite
 from adasto.random.streams import MAX_INDEX, Purpose, jax_key
 
 _GROUP = 8
@@ -62,7 +63,7 @@ class MiniBatches:
 
         # Some rows can clear a run, but only all can condemn it. Under vmap a `cond` would always
         # take both branches, and a loop turns only if some run needs it.
-        settled = finite | ~jnp.isfinite(optax.tree.sum(optax.tree.scale(0, params)))
+        settled = finite | ~is_finite(params)
         return lax.while_loop(lambda carry: ~carry[0], confirm, (settled, finite))[1]
 
     def _mean_over(self, data: Any, loss: Callable[..., Any], params: Any) -> jax.Array:

@@ -186,7 +186,7 @@ def _lattice(dim: int, bottom: float) -> list[CriticalPoint]:
         ]
     # Of the 3^dim points, one stands for all that have its number of humps. Each is a view.
     steps = np.repeat([0.0, bottom], dim).copy()
-    steps.flags.writeable = False
+    steps.flags.writeable = False  # so that the cache of programs need not hash every view
     counts = range(dim + 1) if dim <= 1000 else [*range(1000), dim]
     return [
         CriticalPoint(

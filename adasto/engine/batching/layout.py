@@ -45,10 +45,10 @@ def map_values(function: Callable[..., Any], *trees: Any) -> Any:
 
 def stored(x: jax.Array) -> jax.Array:
     """Computed once and kept row by row. Behind a bare barrier XLA may keep it transposed."""
-    return lax.optimization_barrier(_by_rows(x))
+    return lax.optimization_barrier(_row_major(x))
 
 
-def _by_rows(x: jax.Array) -> jax.Array:
+def _row_major(x: jax.Array) -> jax.Array:
     if is_key(x):  # it has more axes in memory than it shows
         return x
     return memory_layout.with_layout_constraint(x, memory_layout.Layout(tuple(range(x.ndim))))
@@ -75,7 +75,7 @@ class Layout:
         if self.runs_last or not (self.on_cpu and is_per_run(value) and value.array.ndim > 2):
             return value
         if not value.dense:  # flat, a broadcast would cost a division per number
-            return PerRun(_by_rows(value.array))
+            return PerRun(_row_major(value.array))
         return PerRun(value.array.reshape(self.width, -1))
 
     def unflat(self, value: Any, like: Any) -> Any:
