@@ -1,5 +1,7 @@
 # Each target builds what it needs in .venv. Pass options with ARGS="...".
 BIN := .venv/bin
+VERSION := $(shell cat .python-version)
+PYTHON ?= python$(VERSION)
 
 .PHONY: run test lint bench experiments accelerator-check
 
@@ -23,12 +25,14 @@ experiments: .venv/.base
 
 # An accelerator's JAX is usually installed already, perhaps with no network to get another.
 accelerator-check:
-	$(or $(PYTHON),python3) -m experiments.benchmarks.accelerator $(ARGS)
+	$(PYTHON) -m experiments.benchmarks.accelerator $(ARGS)
 
-.venv/.base: pyproject.toml
-	sh scripts/make_environment.sh
+.venv/.base: pyproject.toml .python-version
+	$(if $(shell $(PYTHON) -V 2>/dev/null),,$(error Cannot run $(PYTHON). Install Python $(VERSION) or pass PYTHON=<its path>))
+	$(PYTHON) -m venv --clear .venv
+	$(BIN)/python -m pip install --quiet -e '.[data]'
 	touch $@
 
 .venv/.dev .venv/.bench: .venv/.%: .venv/.base
-	$(BIN)/python -m pip install --quiet -e '.[$*]'
+	$(BIN)/python -m pip install --quiet --group $*
 	touch $@

@@ -2,14 +2,14 @@
 
 import math
 from collections.abc import Callable
-from typing import Any, TypeAlias
+from typing import Any
 
 import jax
 import jax.core
 import jax.numpy as jnp
 import numpy as np
 
-Setting: TypeAlias = jax.typing.ArrayLike | Callable[[Any], Any]
+type Setting = jax.typing.ArrayLike | Callable[[Any], Any]
 """A number, possibly traced, or an optax schedule."""
 
 

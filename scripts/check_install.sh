@@ -1,6 +1,6 @@
 #!/bin/sh
-# Installs adasto as a user would, in empty folders, and runs the main job there:
-# from a wheel on the oldest Python found, and from a git URL on the newest.
+# Installs adasto as a user would, in empty folders, and runs the main job there: from a wheel
+# on the lowest JAX that we allow, with a Flax NNX model, and from a git URL on the latest.
 set -eu
 root=$(pwd)
 scratch=$(mktemp -d)
@@ -8,16 +8,16 @@ trap 'rm -rf "$scratch"' EXIT
 .venv/bin/python -m pip wheel --quiet --no-deps --wheel-dir "$scratch" .
 
 check() {
-    echo "Installing $2 with $("$1" --version)"
+    echo "Installing $*"
     cd "$(mktemp -d -p "$scratch")"
-    "$1" -m venv env
-    env/bin/python -m pip install --quiet "$2"
+    "$root/.venv/bin/python" -m venv env
+    env/bin/python -m pip install --quiet "$@"
     env/bin/adasto escape --runs 2000 --steps 2000 --save result.nc
     env/bin/adasto show result.nc
     test -s escape.png
-    cd "$root"
 }
 
-pythons=$(sh scripts/find_pythons.sh)
-check "$(echo "$pythons" | tail -n 1)" "$(echo "$scratch"/*.whl)"
-check "$(.venv/bin/python -c 'import sys; print(sys.executable)')" "git+file://$root"
+lowest=$(sed -n 's/^ *"jax>=\(.*\)",$/\1/p' pyproject.toml)
+check "$scratch"/*.whl "jax==$lowest" "jaxlib==$lowest" flax
+env/bin/python "$root/scripts/check_nnx.py"
+check "git+file://$root"

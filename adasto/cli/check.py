@@ -12,7 +12,7 @@ from adasto.cli import options
 def _fraction(text: str) -> Fraction:
     try:
         return Fraction(text)
-    except (ValueError, ZeroDivisionError):
+    except ValueError, ZeroDivisionError:
         raise typer.BadParameter(f"write a number such as 0.6 or 2/3, not {text!r}.") from None
 
 

@@ -23,7 +23,7 @@ def axes(texts: list[str]) -> dict[str, list[Any]]:
                 space = np.geomspace if given.endswith(":log") else np.linspace
                 count = whole_number("count", value(count), most=10**6)
                 values = [float(f"{x:.12g}") for x in space(float(first), float(last), count)]
-            except (ValueError, TypeError):
+            except ValueError, TypeError:
                 raise ValueError(
                     f"Write a range as first:last:count[:log], not {given!r}."
                 ) from None

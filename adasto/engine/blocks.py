@@ -17,7 +17,7 @@ class Block(NamedTuple):
     runs: np.ndarray
     active: np.ndarray
 
-    def by_step(self, steps: np.ndarray, wanted: np.ndarray) -> Iterator[tuple[int, "Block"]]:
+    def by_step(self, steps: np.ndarray, wanted: np.ndarray) -> Iterator[tuple[int, Block]]:
         """The same rectangle once for each step that its wanted runs are at, with those active."""
         rows = slice(self.cells[0], self.cells[-1] + 1)
         left, at = self.active & wanted[rows].take(self.runs, 1), steps[rows].take(self.runs, 1)

@@ -73,7 +73,7 @@ def _sharded(
     def call(constants: list[jax.Array], *args: Any) -> Any:
         given = dict(zip(large, constants, strict=True))
         filled = [given.get(k, const) for k, const in enumerate(consts)]
-        flat = jax.core.eval_jaxpr(traced.jaxpr.jaxpr, filled, *jax.tree.leaves(args))
+        flat = jax.core.eval_jaxpr(traced.jaxpr, filled, *jax.tree.leaves(args))
         return jax.tree.structure(traced.output).unflatten(flat)
 
     def whole(arg: Any, axis: int | None) -> Any:
@@ -96,14 +96,14 @@ def _sharded(
             out_shardings=jax.NamedSharding(mesh, jax.P(None, "run")),
             compiler_options=options,
         ),
-        (constants, *map(whole, args, run_axes)),
+        (constants, *map(whole, args, run_axes, strict=True)),
     )
 
 
 def _options(platform: str) -> dict[str, Any]:
     if platform != "cpu":
         return {}
-    options: dict[str, Any] = {
+    return {
         "xla_cpu_prefer_vector_width": 512,
         # At level 3 LLVM unrolls short loops, and then fails to vectorise them.
         "xla_backend_optimization_level": 2,
@@ -114,7 +114,3 @@ def _options(platform: str) -> dict[str, Any]:
         # Approximate roots would make a run's last bits depend on its place in a tile.
         "xla_cpu_enable_platform_dependent_math": False,
     }
-    if jax.__version_info__ < (0, 11):
-        # The first drops the barriers before loops are fused, and the second cannot take them.
-        options["xla_disable_hlo_passes"] = "cse_barrier_expander,small-while-loop-hoisting"
-    return options

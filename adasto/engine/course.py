@@ -30,7 +30,7 @@ class Course:
     @classmethod
     def of(
         cls, program: Program, cells: dict[str, np.ndarray], steps: int, checkpoints: np.ndarray
-    ) -> "Course":
+    ) -> Course:
         if isinstance(program.batch_size, int):
             knots = with_step(checkpoints, 0)
             samples = np.broadcast_to(knots * program.batch_size, (count_cells(cells), len(knots)))

@@ -33,7 +33,7 @@ class Ensemble:
     @classmethod
     def unborn(
         cls, program: Program, cells: dict[str, np.ndarray], indices: np.ndarray, checkpoints: int
-    ) -> "Ensemble":
+    ) -> Ensemble:
         shape = (count_cells(cells), len(indices))
 
         def zeros(types: Any, *extra: int) -> Any:

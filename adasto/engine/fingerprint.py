@@ -79,10 +79,9 @@ def digest(tokens: Any) -> str:
     return total.hexdigest()
 
 
-def _tokens(closed: Any) -> Iterator[Any]:
+def _tokens(jaxpr: Any) -> Iterator[Any]:
     """What the outputs depend on, with variables numbered in order."""
-    jaxpr = getattr(closed, "jaxpr", closed)
-    consts = dict(zip(jaxpr.constvars, getattr(closed, "consts", ()), strict=False))
+    consts = dict(zip(jaxpr.constvars, jaxpr.consts, strict=True))
     numbers = {var: k for k, var in enumerate(jaxpr.invars)}
     aliases = {}
 

@@ -21,9 +21,7 @@ class Outcome(NamedTuple):
     trees: dict[str, Any]
 
     @classmethod
-    def of(
-        cls, driver: Driver, places: np.ndarray, checkpoints: int, keep_state: bool
-    ) -> "Outcome":
+    def of(cls, driver: Driver, places: np.ndarray, checkpoints: int, keep_state: bool) -> Outcome:
         program, ensemble, trees = driver.program, driver.ensemble, {}
         stuck, status = ensemble.stuck(), ensemble.state.status.astype(np.int8)
         if program.has_stop:

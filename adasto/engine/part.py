@@ -19,7 +19,7 @@ class Part(NamedTuple):
     places: np.ndarray
     """Their positions in the flattened grid."""
 
-    def pieces(self, runs: int) -> list["Part"]:
+    def pieces(self, runs: int) -> list[Part]:
         """The part cut so that the states of one piece fit in memory."""
         most = max(1, _PIECE_BYTES // (runs * bytes_per_run(self.program, 0)[0]))
         size = even_share(len(self.places), most)

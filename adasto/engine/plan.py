@@ -10,9 +10,7 @@ from adasto.engine.execution import Placement
 from adasto.engine.program import Program
 from adasto.pytrees import tree_bytes
 
-_WHOLE_LOOPS = jax.__version_info__ >= (0, 12)
-"""Whether XLA compiles a CPU loop as one function. Before, each operation in it was a call."""
-_CACHE_ELEMENTS = 1024 if _WHOLE_LOOPS else 4096
+_CACHE_ELEMENTS = 1024
 """Numbers per array of a CPU tile, so that a step's arrays stay in the cache."""
 _VECTOR_RUNS = 64
 """LLVM's vector loops take four registers of 16 at a time."""
@@ -88,7 +86,7 @@ def _chunk_steps(noise_bytes: int, runs_last: bool, cells: int, guarded: bool) -
 
 def _widest_tile(program: Program, runs_last: bool, cells: int, guarded: bool) -> int:
     coordinates, step = program.coordinates, program.advance.cost
-    if runs_last and cells > 1 and coordinates <= 4 and _WHOLE_LOOPS:
+    if runs_last and cells > 1 and coordinates <= 4:
         most = _VECTOR_RUNS  # such a step is straight code, and leaves the cache to the noise
     elif runs_last:  # runs that end early leave their lanes idle
         most = min(max(_CACHE_ELEMENTS // coordinates, 128), 256 if guarded else 1024)

@@ -30,7 +30,7 @@ class Run(NamedTuple):
 class State:
     """What `stop` and metrics see of a run, after `step` updates."""
 
-    def __init__(self, stepper: "Stepper", run: Run) -> None:
+    def __init__(self, stepper: Stepper, run: Run) -> None:
         self.step = run.step
         self.params = stepper.optimizer.params(run.iterate, run.opt_state)
         self.opt_state = run.opt_state

@@ -38,7 +38,7 @@ class Study:
     """What blocks are shaped for. The same shapes round the same way."""
 
     @classmethod
-    def of(cls, steps: Any, runs: Any, seed: Any, record: Any, execution: Any) -> "Study":
+    def of(cls, steps: Any, runs: Any, seed: Any, record: Any, execution: Any) -> Study:
         if not isinstance(record, Record | None):
             raise TypeError(f"record must be an adasto.Record or None, not {record!r}.")
         if not isinstance(execution, Execution):

@@ -65,7 +65,7 @@ def advance(
         return update.astype(kept), new, lost
 
     leaves, structure = jax.tree.flatten(grads, is_leaf=lambda leaf: leaf is None)
-    rows = list(map(one, leaves, *map(structure.flatten_up_to, (state.w, state.lost))))
+    rows = list(map(one, leaves, *map(structure.flatten_up_to, (state.w, state.lost)), strict=True))
     updates, w, lost = (structure.unflatten(row[k] for row in rows) for k in range(3))
     return updates, AdaptiveState(optax.safe_increment(state.count), w, lost)
 

@@ -157,7 +157,7 @@ def _per_leaf(sigma: Any, params: Any) -> Any:
         if isinstance(params, jax.Array):
             sigma = jnp.asarray(sigma)
         return jax.tree.map(lambda p, level: jnp.broadcast_to(level, p.shape), params, sigma)
-    except (ValueError, TypeError):
+    except ValueError, TypeError:
         raise ValueError(
             f"sigma has shape {jax.tree.map(jnp.shape, sigma)}, which does not fit parameters "
             f"of shape {jax.tree.map(jnp.shape, params)}."

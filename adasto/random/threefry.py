@@ -1,11 +1,11 @@
 """The Threefry-2x32 generator with 20 rounds (Salmon, Moraes, Dror and Shaw, SC 2011)."""
 
 from collections.abc import Callable
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 
-Words: TypeAlias = tuple[Any, Any]
+type Words = tuple[Any, Any]
 """Two uint32 arrays, of NumPy or of JAX."""
 
 _ROTATIONS = (13, 15, 26, 6, 17, 29, 16, 24)

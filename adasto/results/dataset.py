@@ -24,7 +24,7 @@ def check_name(role: str, name: Any) -> None:
         raise ValueError(f"{name!r} cannot name {role}: netCDF needs printable text without '/'.")
 
 
-def to_dataset(result: Any) -> "xarray.Dataset":
+def to_dataset(result: Any) -> xarray.Dataset:
     import xarray  # slow to import, and most studies never need it
 
     axes = (*result.grid, "run")
@@ -54,7 +54,7 @@ def to_dataset(result: Any) -> "xarray.Dataset":
     return dataset
 
 
-def from_dataset(dataset: "xarray.Dataset") -> dict[str, Any]:
+def from_dataset(dataset: xarray.Dataset) -> dict[str, Any]:
     arrays = {str(name): variable.values for name, variable in dataset.data_vars.items()}
     axes = dataset["status"].dims[:-1]
     return {

@@ -53,11 +53,11 @@ class Result:
         return self._tree("opt_state")
 
     @functools.cached_property
-    def data(self) -> "xarray.Dataset":
+    def data(self) -> xarray.Dataset:
         """The metrics, `status`, `ended_at` and `stuck`, labelled over (*grid, run, step)."""
         return to_dataset(self)
 
-    def cell(self, **coordinates: Any) -> "Result":
+    def cell(self, **coordinates: Any) -> Result:
         """One cell of the grid, or the smaller grid that is left if only some axes are named."""
         index, rest = locate(self.grid, coordinates)
 

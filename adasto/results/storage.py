@@ -21,7 +21,7 @@ _STATE = "adasto.state"
 
 def write(
     path: str | os.PathLike[str],
-    dataset: "xarray.Dataset",
+    dataset: xarray.Dataset,
     trees: dict[str, Any],
     axes: tuple[str, ...],
 ) -> None:
@@ -47,7 +47,7 @@ def write(
 
 def read(
     path: str | os.PathLike[str], templates: list[Any]
-) -> tuple["xarray.Dataset", dict[str, Any]]:
+) -> tuple[xarray.Dataset, dict[str, Any]]:
     """The dataset and the trees of a file, in the containers of `templates` where they fit."""
     import xarray
 
@@ -89,7 +89,7 @@ def read(
     return root.to_dataset(), trees
 
 
-def _tree_dataset(tree: Any, axes: tuple[str, ...]) -> "xarray.Dataset":
+def _tree_dataset(tree: Any, axes: tuple[str, ...]) -> xarray.Dataset:
     import xarray
 
     variables = {}
@@ -105,8 +105,8 @@ def _tree_dataset(tree: Any, axes: tuple[str, ...]) -> "xarray.Dataset":
     return xarray.Dataset(variables, attrs=about)
 
 
-def _dataset_tree(dataset: "xarray.Dataset") -> Any:
-    def read_leaf(variable: "xarray.DataArray") -> np.ndarray:
+def _dataset_tree(dataset: xarray.Dataset) -> Any:
+    def read_leaf(variable: xarray.DataArray) -> np.ndarray:
         dtype = jnp.dtype(variable.attrs["numpy_dtype"])
         if dtype.kind == "c":
             return np.ascontiguousarray(variable.values).view(dtype)[..., 0]

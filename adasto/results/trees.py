@@ -14,7 +14,7 @@ class PerCell:
     cells: np.ndarray
 
     @classmethod
-    def of(cls, trees: list[Any], shape: tuple[int, ...]) -> "PerCell":
+    def of(cls, trees: list[Any], shape: tuple[int, ...]) -> PerCell:
         return cls(np.fromiter(trees, object, len(trees)).reshape(shape))
 
     @staticmethod

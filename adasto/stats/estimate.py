@@ -45,7 +45,7 @@ class Estimate:
         return dataclasses.replace(self, **chosen, coords=rest)
 
     @property
-    def data(self) -> "xarray.Dataset":
+    def data(self) -> xarray.Dataset:
         """The same numbers as a labelled Dataset."""
         import xarray
 

@@ -51,7 +51,7 @@ class Ledger:
     """The step of the first cloning, up to which the runs are independent."""
 
     @classmethod
-    def empty(cls, runs: int, replicas: int, checkpoints: np.ndarray) -> "Ledger":
+    def empty(cls, runs: int, replicas: int, checkpoints: np.ndarray) -> Ledger:
         edges, shape = np.arange(replicas + 1) * runs // replicas, (replicas, len(checkpoints))
         tables = np.ones(shape), np.zeros(shape), np.zeros((2, *shape)), np.zeros((2, replicas))
         return cls(edges, checkpoints, 1 / np.diff(edges), *tables, np.zeros(1, np.int64))

@@ -21,7 +21,7 @@ class Timed:
     def __post_init__(self) -> None:
         self.first = self._once()
 
-    def repeat(self, times: int) -> "Timed":
+    def repeat(self, times: int) -> Timed:
         self.best = min(self.best, *(self._once() for _ in range(times)))
         return self
 

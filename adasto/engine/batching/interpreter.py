@@ -8,7 +8,7 @@ no rule of its own goes to `jax.vmap`, so the rules change speed, never meaning.
 
 import itertools
 from collections.abc import Callable, Sequence
-from typing import Any, TypeAlias
+from typing import Any
 
 import jax
 import numpy as np
@@ -24,12 +24,12 @@ from adasto.engine.batching.traced import Traced, trace
 CALLS = {
     "jit": "jaxpr",
     "remat2": "jaxpr",
-    "closed_call": "call_jaxpr",
+    "eval_jaxpr": "call_jaxpr",
     "custom_jvp_call": "call_jaxpr",
     "custom_vjp_call": "call_jaxpr",
 }
 
-Memo: TypeAlias = dict[int, Any]
+type Memo = dict[int, Any]
 """By an equation's position, its outputs; or for a call, the memo of what it calls."""
 
 
@@ -49,8 +49,7 @@ def over_runs(
 
 def walk(jaxpr: Any, args: Sequence[Any], apply: Callable[..., Sequence[Any]]) -> list[Any]:
     """A jaxpr's outputs, given `apply(position, equation, following equation, inputs)`."""
-    consts, jaxpr = getattr(jaxpr, "consts", ()), getattr(jaxpr, "jaxpr", jaxpr)
-    values = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*consts, *args], strict=True))
+    values = dict(zip(jaxpr.all_invars, [*jaxpr.consts, *args], strict=True))
 
     def read(atom: Any) -> Any:
         dtype = getattr(atom.aval, "dtype", None)
@@ -82,7 +81,7 @@ def _evaluate(
             return outputs
         return rules.apply(equation, following, inputs, layout)
 
-    if any(each.primitive.name == "new_ref" for each in getattr(jaxpr, "jaxpr", jaxpr).eqns):
+    if any(each.primitive.name == "new_ref" for each in jaxpr.eqns):
         # A mutable array cannot pass from one equation's vmap to the next.
         def whole(*args: Any) -> list[Any]:
             return walk(jaxpr, args, lambda _, equation, __, inputs: rules.bind(equation, *inputs))

@@ -77,7 +77,7 @@ def _is_default(key_type: Any) -> bool:
 def _encrypt(key: jax.Array, counter: jax.Array, extra_axes: int = 0) -> Words:
     data = jax.random.key_data(key)
     parts = [data[..., k].reshape(key.shape + (1,) * extra_axes) for k in range(2)]
-    # Fused with the next call's rounds, these can take JAX 0.11's compiler for ever.
+    # Fused with the next call's rounds, these would be computed again for each use.
     words = threefry((parts[0], parts[1]), (jnp.zeros_like(counter), counter))
     return lax.optimization_barrier(words)
 

@@ -34,7 +34,7 @@ def apply(equation: Any, following: Any, inputs: list[Any], layout: Layout) -> l
     name, arrays = equation.primitive.name, None
     if name == "optimization_barrier":
         outputs = lax.optimization_barrier([layout.flat(value) for value in inputs])
-        return list(map(layout.unflat, outputs, inputs))
+        return list(map(layout.unflat, outputs, inputs, strict=True))
     if equation.outvars and not any(0 in atom.aval.shape for atom in equation.invars):
         if layout.on_cpu and (output := _on_cpu(equation, following, inputs, layout)):
             return [output]

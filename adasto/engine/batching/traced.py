@@ -30,12 +30,12 @@ class Traced:
     output: Any
 
     def __call__(self, *args: Any) -> Any:
-        flat = jax.core.eval_jaxpr(self.jaxpr.jaxpr, self.jaxpr.consts, *jax.tree.leaves(args))
+        flat = jax.core.eval_jaxpr(self.jaxpr, self.jaxpr.consts, *jax.tree.leaves(args))
         return jax.tree.structure(self.output).unflatten(flat)
 
     @functools.cached_property
     def cost(self) -> Cost:
-        return _cost(self.jaxpr.jaxpr)
+        return _cost(self.jaxpr)
 
 
 def trace(function: Callable[..., Any], *args: Any) -> Traced:
