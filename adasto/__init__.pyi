@@ -5,19 +5,14 @@ from . import plot as plot
 from . import stats as stats
 from . import testing as testing
 from . import theory as theory
-from .engine.execution import Execution as Execution
-from .engine.record import Record as Record
-from .engine.record import last_step as last_step
-from .engine.record import running_max as running_max
-from .engine.record import running_mean as running_mean
-from .engine.record import running_sum as running_sum
-from .engine.replay import replay as replay
-from .engine.sequential import simulate_until as simulate_until
-from .engine.simulate import simulate as simulate
-from .engine.splitting import tail_probability as tail_probability
-from .engine.step import State as State
-from .engine.step import Stepper as Stepper
-from .engine.sweep import sweep as sweep
+from .engine.host.execution import Execution as Execution
+from .engine.step.record import Record as Record
+from .engine.step.record import last_step as last_step
+from .engine.step.record import running_max as running_max
+from .engine.step.record import running_mean as running_mean
+from .engine.step.record import running_sum as running_sum
+from .engine.step.stepper import State as State
+from .engine.step.stepper import Stepper as Stepper
 from .optim.adaptive import adaptive as adaptive
 from .optim.adaptive import scale_by_adaptive as scale_by_adaptive
 from .optim.adaptive import two_time_scale as two_time_scale
@@ -35,5 +30,10 @@ from .problems.problem import Problem as Problem
 from .results.result import Result as Result
 from .results.result import load as load
 from .results.status import Status as Status
+from .studies.replay import replay as replay
+from .studies.sequential import simulate_until as simulate_until
+from .studies.simulate import simulate as simulate
+from .studies.splitting import tail_probability as tail_probability
+from .studies.sweep import sweep as sweep
 
 __version__: str

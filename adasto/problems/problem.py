@@ -9,10 +9,10 @@ from typing import Any, Self
 import jax
 
 from adasto.arguments import whole_number
+from adasto.problems.additive import NO_NOISE, Noise
 from adasto.problems.batches import MiniBatches, checked_batch_size
 from adasto.problems.examples import DataSet, Sampler
 from adasto.problems.inputs import as_arrays, as_params, count_rows
-from adasto.problems.noise import NO_NOISE, Noise
 from adasto.problems.oracle import Oracle
 
 

@@ -7,8 +7,8 @@ from typing import Any
 import optax
 
 from adasto.arguments import positive_number, whole_number
+from adasto.noise import Noise, gaussian
 from adasto.optim.adaptive import adaptive
-from adasto.problems.noise import Noise, gaussian
 
 
 @dataclasses.dataclass(frozen=True, repr=False)

@@ -11,7 +11,7 @@ import scipy.integrate
 from jax.flatten_util import ravel_pytree
 
 from adasto.arguments import Setting, positive_number, real_number, value_at
-from adasto.engine.step import State
+from adasto.engine.step.stepper import State
 from adasto.problems.oracle import fixed_key
 from adasto.problems.problem import Problem
 from adasto.results.result import Result

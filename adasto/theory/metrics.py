@@ -7,8 +7,8 @@ import jax.numpy as jnp
 import optax
 
 from adasto.arguments import Setting, is_traced, real_number, value_at
-from adasto.engine.record import Metric, Running, running_sum
-from adasto.engine.step import State
+from adasto.engine.step.record import Metric, Running, running_sum
+from adasto.engine.step.stepper import State
 from adasto.optim.recursion import AdaptiveState
 from adasto.pytrees import only_node
 

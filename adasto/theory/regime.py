@@ -6,9 +6,9 @@ from typing import Any
 
 import optax
 
+from adasto.noise import Noise, gaussian
 from adasto.optim.adaptive import adaptive
 from adasto.optim.schedules import power_law
-from adasto.problems.noise import Noise, gaussian
 from adasto.theory.conditions import Guarantees, guarantees
 
 

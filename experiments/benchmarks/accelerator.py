@@ -7,15 +7,15 @@ import time
 from collections.abc import Iterator
 
 _TESTS = (
-    "tests/test_exact_values.py",
-    "tests/test_random.py",
-    "tests/test_splitting.py::test_one_in_ten_billion",
-    "tests/test_devices.py::test_the_accelerator_plan_equals_the_cpu_plan",
-    "tests/test_devices.py::test_sweeps_and_splitting_under_the_accelerator_plan",
-    "tests/test_engine.py::test_stop_gives_the_exact_first_step_and_freezes_everything",
-    "tests/test_engine.py::test_a_bad_gradient_ends_its_run_alone_at_the_exact_step",
-    "tests/test_engine.py::test_rounding_never_looks_like_a_trap",
-    "tests/test_engine.py::test_compensation_in_bfloat16",
+    "tests/studies/test_exact_values.py",
+    "tests/random/test_variates.py",
+    "tests/studies/test_splitting.py::test_one_in_ten_billion",
+    "tests/engine/host/test_devices.py::test_the_accelerator_plan_equals_the_cpu_plan",
+    "tests/engine/host/test_devices.py::test_sweeps_and_splitting_under_the_accelerator_plan",
+    "tests/studies/test_simulate.py::test_stop_gives_the_exact_first_step_and_freezes_everything",
+    "tests/studies/test_simulate.py::test_a_bad_gradient_ends_its_run_alone_at_the_exact_step",
+    "tests/studies/test_simulate.py::test_rounding_never_looks_like_a_trap",
+    "tests/studies/test_simulate.py::test_compensation_in_bfloat16",
 )
 
 

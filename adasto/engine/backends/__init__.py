@@ -1,0 +1,1 @@
+"""Ways to advance a block of runs on a device, behind one protocol."""

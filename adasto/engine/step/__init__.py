@@ -1,0 +1,1 @@
+"""One run, with no batching. Start reading the engine here."""

@@ -1,0 +1,100 @@
+"""What to record, and when."""
+
+import dataclasses
+from collections.abc import Callable, Mapping
+from typing import Any, Literal
+
+import jax.numpy as jnp
+import numpy as np
+import optax
+
+from adasto.arguments import whole_number
+from adasto.engine.step.stepper import State
+from adasto.problems.inputs import working_dtype
+from adasto.results.dataset import check_name
+from adasto.results.labels import log_spaced
+
+Metric = Callable[[State], Any]
+_MOST_CHECKPOINTS = 10**8 + 1
+
+
+@dataclasses.dataclass(frozen=True)
+class Running:
+    """A metric combined over every step so far, not only over the checkpoints."""
+
+    metric: Metric
+    combine: Literal["sum", "mean", "max"]
+
+    def __post_init__(self) -> None:
+        if not callable(self.metric):
+            raise TypeError(f"A running metric needs a function of the state, not {self.metric!r}.")
+
+
+def running_sum(metric: Metric) -> Running:
+    """The compensated sum of a metric over steps 1 to n."""
+    return Running(metric, "sum")
+
+
+def running_mean(metric: Metric) -> Running:
+    """The mean of a metric over steps 1 to n."""
+    return Running(metric, "mean")
+
+
+def running_max(metric: Metric) -> Running:
+    """The largest value of a metric over steps 1 to n."""
+    return Running(metric, "max")
+
+
+def last_step(condition: Metric) -> Running:
+    """The last step so far at which a condition held, or 0 if it never did."""
+    return Running(lambda state: jnp.where(condition(state), state.step, 0), "max")
+
+
+def _loss(state: State) -> Any:
+    return state.loss
+
+
+def _grad_norm_sq(state: State) -> Any:
+    return optax.tree.norm(optax.tree.cast(state.grad, working_dtype(state.params)), squared=True)
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Record:
+    """Metrics to keep, and the steps at which to keep them.
+
+    `metrics` maps names to functions of the state, which may return arrays or pytrees. The
+    default is `loss` and `grad_norm_sq`. `at` lists steps, from 0 (the start) to the last. The
+    default is about 50 log-spaced steps.
+    """
+
+    metrics: Mapping[str, Metric | Running] = dataclasses.field(
+        default_factory=lambda: {"loss": _loss, "grad_norm_sq": _grad_norm_sq}
+    )
+    at: Any = None
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.metrics, Mapping):
+            raise TypeError(f"metrics must be a dict of name: function, not {self.metrics!r}.")
+        for name, metric in self.metrics.items():
+            check_name("a metric", name)
+            if not (callable(metric) or isinstance(metric, Running)):
+                raise TypeError(f"The metric {name!r} must be a function of the state.")
+
+    def checkpoints(self, steps: int) -> np.ndarray:
+        """The steps to record at, in order and without repeats."""
+        if self.at is None:
+            return log_spaced(steps)
+        if isinstance(self.at, range) and (at := self.at[:: 1 if self.at.step > 0 else -1]):
+            if at[_MOST_CHECKPOINTS:]:
+                raise ValueError(f"at must list at most {_MOST_CHECKPOINTS:,} steps.")
+            for step in (at[0], at[-1]):
+                whole_number("A step in Record(at=...)", step, least=0, most=steps)
+            return np.arange(at.start, at.stop, at.step)
+        at = np.ravel(sorted(self.at) if isinstance(self.at, set | frozenset) else self.at)
+        if at.size == 0 or at.dtype.kind not in "iuf":
+            raise ValueError(f"at must list at least one step, not {self.at!r}.")
+        # np.logspace gives 999.9999999999999 for 1000.
+        near = np.where(np.isclose(at, np.round(at), rtol=1e-12, atol=0), np.round(at), at)
+        for step in (near.min(), near.max(), *near[near != np.round(near)][:1]):
+            whole_number("A step in Record(at=...)", step, least=0, most=steps)
+        return np.unique(near).astype(np.int64)

@@ -1,0 +1,1 @@
+"""From a user's code to programs, which hold no data, and to their arguments."""

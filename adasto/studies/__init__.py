@@ -1,0 +1,1 @@
+"""What users call: simulate, sweep and splitting, and what they share."""

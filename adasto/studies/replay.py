@@ -1,0 +1,37 @@
+"""One run again, step by step."""
+
+import dataclasses
+from typing import Any
+
+from adasto.arguments import whole_number
+from adasto.engine.host.execution import Execution
+from adasto.engine.step.record import Metric, Record
+from adasto.problems.problem import Problem
+from adasto.results.result import Result
+from adasto.studies.simulate import single_part
+from adasto.studies.study import Study
+
+_TYPICAL_RUNS = 256
+_TRAJECTORY = {"params": lambda state: state.params, **Record().metrics}
+
+
+def replay(
+    problem: Problem,
+    optimizer: Any,
+    *,
+    run: int,
+    steps: float,
+    seed: int = 0,
+    record: Record | None = None,
+    stop: Metric | None = None,
+    execution: Execution = Execution(),
+) -> Result:
+    """Run number `run` of `simulate` alone, with its `params`, loss and gradient at every step.
+
+    For a cell of a sweep, pass `*build(**cell)`. `record` replaces the full trajectory.
+    """
+    index = whole_number("run", run, least=0)
+    record = record or Record(_TRAJECTORY, at=range(whole_number("steps", steps, most=10**8) + 1))
+    study = Study.of(steps, 1, seed, record, execution)
+    study = dataclasses.replace(study, runs=range(index, index + 1), planned_runs=_TYPICAL_RUNS)
+    return study.run([single_part(problem, optimizer, stop, record)], {})

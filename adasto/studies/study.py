@@ -1,0 +1,141 @@
+"""From programs and settings to a result."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import numpy as np
+
+from adasto.arguments import whole_number
+from adasto.engine.host.driver import Driver
+from adasto.engine.host.ensemble import Ensemble
+from adasto.engine.host.execution import Execution
+from adasto.engine.host.pacing import Course
+from adasto.engine.host.session import Contents, Session
+from adasto.engine.step.record import Record
+from adasto.engine.tracing.fingerprint import digest
+from adasto.engine.tracing.programs import release
+from adasto.random.streams import seed_words
+from adasto.results.labels import with_step
+from adasto.results.result import Result
+from adasto.results.versions import library_versions
+from adasto.studies import memory
+from adasto.studies.outcome import Outcome, join
+from adasto.studies.part import Part
+
+
+@dataclasses.dataclass(frozen=True)
+class Study:
+    """The checked settings of a call."""
+
+    steps: int
+    runs: range
+    seed: int
+    checkpoints: np.ndarray
+    execution: Execution
+    planned_runs: int
+    """What blocks are shaped for. The same shapes round the same way."""
+
+    @classmethod
+    def of(cls, steps: Any, runs: Any, seed: Any, record: Any, execution: Any) -> Study:
+        if not isinstance(record, Record | None):
+            raise TypeError(f"record must be an adasto.Record or None, not {record!r}.")
+        if not isinstance(execution, Execution):
+            raise TypeError(f"execution must be an adasto.Execution, not {execution!r}.")
+        steps, runs = whole_number("steps", steps), range(whole_number("runs", runs))
+        seed_words(seed)
+        checkpoints = record.checkpoints(steps) if record else np.zeros(0, np.int64)
+        return cls(steps, runs, int(seed), checkpoints, execution, len(runs))
+
+    @functools.cached_property
+    def marks(self) -> np.ndarray:
+        """The checkpoints and the last step, where the loss is always checked."""
+        return with_step(self.checkpoints, self.steps)
+
+    def run(
+        self, parts: list[Part], grid: dict[str, np.ndarray], keep_state: bool = True
+    ) -> Result:
+        saving = self.execution.snapshot is not None
+        if not (keep_state or saving):
+            parts = [piece for part in parts for piece in part.pieces(len(self.runs))]
+        self.require_memory(parts, sum if keep_state or saving else max)
+        labels = digest([str({name: values.tolist() for name, values in grid.items()})])
+        with self.session(parts, {"kind of call": "runs", "grid": labels}) as session:
+            drivers: Iterable[Driver] = (self.driver(part, session) for part in parts)
+            held = list(drivers) if saving else []
+            session.resume(functools.partial(self._restore, held), lambda: self._contents(held))
+            outcomes, last_parts = [], {part.program: part for part in parts}
+            for part, driver in zip(parts, held or drivers, strict=True):
+                driver.finish()
+                outcomes.append(Outcome.of(driver, part.places, len(self.checkpoints), keep_state))
+                if last_parts[part.program] is part:
+                    release(part.program)
+        return Result(
+            **join(outcomes, tuple(map(len, grid.values()))),
+            checkpoints=self.checkpoints,
+            run_indices=np.arange(self.runs.start, self.runs.stop),
+            grid=grid,
+            steps=self.steps,
+            seed=self.seed,
+            has_stop=parts[0].program.has_stop,
+            versions=library_versions(),
+        )
+
+    def session(self, parts: list[Part], settings: dict[str, Any]) -> Session:
+        """`settings` are what a snapshot must match, besides the seed and the code."""
+
+        def identity() -> dict[str, Any]:
+            digests = [part.digests() for part in parts]
+            return {
+                "settings": settings | {"seed": self.seed, "first run": self.runs.start},
+                "code": {name: digest(each[name] for each in digests) for name in digests[0]},
+                "size": [len(self.runs), digest([self.marks])],
+            }
+
+        runs = len(self.runs) * sum(len(part.places) for part in parts)
+        return Session(self.execution, runs, identity)
+
+    def driver(self, part: Part, session: Session) -> Driver:
+        """A driver of the part's runs, none of them started."""
+        indices = np.arange(self.runs.start, self.runs.stop, dtype=np.int32)
+        ensemble = Ensemble.unborn(part.program, part.cells, indices, len(self.marks))
+        course = Course.of(part.program, part.cells, self.steps, self.marks)
+        return Driver(
+            part.program, ensemble, course, seed_words(self.seed), session, self.planned_runs
+        )
+
+    def require_memory(
+        self,
+        parts: list[Part],
+        held: Callable[[Any], int] = sum,
+        other: dict[str, int] | None = None,
+    ) -> None:
+        """`held` combines the sizes of the parts' states into what is in memory at once."""
+        size = len(self.runs), self.planned_runs, len(self.marks)
+        memory.require(memory.needs(parts, self.execution, *size, held) | (other or {}))
+
+    def _contents(self, drivers: list[Driver]) -> Contents:
+        arrays = {
+            f"{number}/{name}": array
+            for number, driver in enumerate(drivers)
+            for name, array in driver.ensemble.arrays().items()
+        }
+        return {"runs": len(self.runs), "checkpoints": self.marks.tolist()}, arrays
+
+    def _restore(self, drivers: list[Driver], saved: Contents) -> None:
+        """The saved study may be a smaller one, with fewer runs or fewer steps."""
+        notes, arrays = saved
+        marks, runs = np.array(notes["checkpoints"]), notes["runs"]
+        if runs > len(self.runs) or marks[-1] > self.steps:
+            raise ValueError(f"it holds a larger study, of {runs:,} runs and {marks[-1]:,} steps")
+        same_horizon, known = marks[-1] == self.steps, self.marks[self.marks <= marks[-1]]
+        if not np.isin(known, marks).all() or (same_horizon and len(known) != len(marks)):
+            raise ValueError("it was recorded at other checkpoints")
+        for number, driver in enumerate(drivers):
+            prefix = f"{number}/"
+            own = {k.removeprefix(prefix): x for k, x in arrays.items() if k.startswith(prefix)}
+            driver.ensemble.restore(own, np.searchsorted(marks, known))
+            if not same_horizon:
+                driver.ensemble.move_horizon(self.steps, np.setdiff1d(marks, known))
+            driver.count_progress()
