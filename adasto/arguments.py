@@ -1,5 +1,7 @@
 """Checks of the numbers that users pass, shared by every layer."""
 
+import annotationlib
+import inspect
 import math
 from collections.abc import Callable
 from typing import Any
@@ -27,6 +29,27 @@ def is_key(value: Any) -> bool:
     """Whether a value is an array of JAX's typed random keys, or the type of one."""
     is_jax = isinstance(value, jax.Array | jax.ShapeDtypeStruct)
     return is_jax and jnp.issubdtype(value.dtype, jax.dtypes.prng_key)
+
+
+def is_plain_number(value: Any) -> bool:
+    """Whether a value is a Python or NumPy scalar, or a grid's float traced in its place."""
+    scalar = isinstance(value, int | float | complex | np.generic)
+    return scalar or (is_traced(value) and value.ndim == 0 and value.weak_type)
+
+
+def is_list_of_numbers(node: Any) -> bool:
+    """Whether a node is a nested list of plain numbers, which stands for one array."""
+
+    def plain(item: Any) -> bool:
+        return all(map(plain, item)) if type(item) in (list, tuple) else is_plain_number(item)
+
+    return type(node) is list and bool(node) and plain(node)
+
+
+def signature_of(function: Callable[..., Any], follow_wrapped: bool = True) -> inspect.Signature:
+    """A signature, also if its annotations name types that only a type checker imports."""
+    lazily = annotationlib.Format.FORWARDREF
+    return inspect.signature(function, follow_wrapped=follow_wrapped, annotation_format=lazily)
 
 
 def value_at(setting: Any, count: Any) -> Any:

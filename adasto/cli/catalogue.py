@@ -3,8 +3,12 @@
 import dataclasses
 import functools
 import importlib
+import importlib.util
 import inspect
+import pkgutil
 import sys
+import types
+import zlib
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -13,11 +17,13 @@ import jax.numpy as jnp
 import optax
 
 import adasto
-from adasto.arguments import positive_number
-from adasto.cli.settings import split
+from adasto.arguments import positive_number, signature_of
+from adasto.cli.settings import as_declared, split
 
 _LAWS = ("gaussian", "uniform", "rademacher", "student_t")
 _DATA_PROBLEMS = ("logistic_regression", "robust_regression", "low_rank", "mlp")
+_NEIGHBOURS: list[str] = []
+"""The modules that the user's latest file imported from its own folder."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -30,7 +36,7 @@ class Choice:
 
     @property
     def accepted(self) -> list[str]:
-        parameters = inspect.signature(self.make).parameters.values()
+        parameters = signature_of(self.make).parameters.values()
         return [x.name for x in parameters if x.kind in (x.POSITIONAL_OR_KEYWORD, x.KEYWORD_ONLY)]
 
     def __post_init__(self) -> None:
@@ -41,7 +47,9 @@ class Choice:
 
     def __call__(self, **cell: Any) -> Any:
         """Make it, with those of the cell's settings that it has."""
-        return self.make(**self.settings | {k: v for k, v in cell.items() if k in self.accepted})
+        given = self.settings | {k: v for k, v in cell.items() if k in self.accepted}
+        parameters = signature_of(self.make).parameters
+        return self.make(**{name: as_declared(parameters[name], x) for name, x in given.items()})
 
 
 def problem(text: str) -> Choice:
@@ -67,7 +75,7 @@ def optimizer(text: str) -> Choice:
     ours = name in ("annealed", "adagrad", "rmsprop")
     last = name.removeprefix("optax.").removeprefix("contrib.")
     make = getattr(adasto if ours else optax if hasattr(optax, last) else optax.contrib, last, None)
-    parameters = inspect.signature(make).parameters if inspect.isfunction(make) else {}
+    parameters = signature_of(make).parameters if inspect.isfunction(make) else {}
     if make is None or not any("learning_rate" in parameter for parameter in parameters):
         raise ValueError(
             f"There is no optimizer {name!r}. Choose adaptive, annealed, adagrad, rmsprop, a name "
@@ -96,13 +104,33 @@ def escape_level(problem: Any, drop: float | None) -> Any:
 def _imported(name: str) -> Callable[..., Any]:
     """A user's object, from a module in the current folder or from a file's path."""
     module, _, attribute = name.rpartition(":")
-    path = Path(module)
-    is_file = path.suffix == ".py"
-    sys.path.insert(0, str(path.resolve().parent if is_file else Path.cwd()))
-    found = getattr(importlib.import_module(path.stem if is_file else module), attribute, None)
+    found = getattr(_module(module), attribute, None)
     if found is None:
         raise ValueError(f"The module {module} has no {attribute!r}.")
     return found if callable(found) else lambda: found
+
+
+def _module(name: str) -> types.ModuleType:
+    if not name.endswith(".py"):
+        sys.path.insert(0, str(Path.cwd()))
+        return importlib.import_module(name)
+    path = Path(name).expanduser().resolve()
+    if not path.is_file():
+        raise FileNotFoundError(f"There is no file {name}.")
+    # Two files may have one name, and so may the modules that they import from beside them.
+    unique = f"{path.stem}_{zlib.crc32(bytes(path)):x}"
+    if unique not in sys.modules:
+        while _NEIGHBOURS:
+            sys.modules.pop(_NEIGHBOURS.pop(), None)
+        sys.path.insert(0, str(path.parent))
+        spec: Any = importlib.util.spec_from_file_location(unique, path)
+        before = {unique, *sys.modules}
+        sys.modules[unique] = importlib.util.module_from_spec(spec)
+        spec.loader.exec_module(sys.modules[unique])
+        beside = {each.name for each in pkgutil.iter_modules([path.parent])}
+        beside |= {each.name for each in path.parent.iterdir() if each.is_dir()}
+        _NEIGHBOURS.extend(x for x in sys.modules.keys() - before if x.split(".")[0] in beside)
+    return sys.modules[unique]
 
 
 def _landscape(

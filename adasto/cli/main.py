@@ -1,7 +1,10 @@
 """The entry point. Commands import JAX only when they run, so that `--help` is quick."""
 
+import codecs
+import io
 import os
 import sys
+import unicodedata
 
 import typer
 
@@ -11,6 +14,10 @@ from adasto.cli.converge import converge
 from adasto.cli.escape import escape
 from adasto.cli.show import show
 from adasto.cli.sweep import sweep
+
+_SYMBOLS = {"−": "-", "≤": "<=", "≥": ">=", "≠": "!=", "≲": "<~", "≫": ">>", "→": "->", "∝": "~"}
+_SYMBOLS |= {"∞": "inf", "∇": "grad ", "‖": "||", "√": "sqrt ", "½": "1/2", "×": "x", "·": "*"}
+_SYMBOLS |= {"–": "-", "✓": "ok", "✗": "NO"}
 
 app = typer.Typer(
     help="Monte Carlo studies of optax optimizers, answered with intervals.",
@@ -28,7 +35,22 @@ def _commands() -> None:
     """Set ADASTO_TRACEBACK=1 to see where an error came from."""
 
 
+def _spelled_out(error: UnicodeError) -> tuple[str, int]:
+    """ASCII for a character that the output's encoding lacks, as under cp1252."""
+    assert isinstance(error, UnicodeEncodeError)
+    character = error.object[error.start]
+    name, plain = unicodedata.name(character, ""), unicodedata.normalize("NFKC", character)
+    if name.startswith("GREEK"):
+        plain = name.split()[-1].lower() if character.islower() else name.split()[-1].title()
+    text = _SYMBOLS.get(character, "^" * name.startswith("SUPERSCRIPT") + plain)
+    return text.encode("ascii", "backslashreplace").decode(), error.start + 1
+
+
 def main() -> None:
+    codecs.register_error("adasto", _spelled_out)
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(errors="adasto")
     try:
         status = app(prog_name="adasto", standalone_mode=False)
         if status == 130 and any(word.startswith("--snapshot") for word in sys.argv):

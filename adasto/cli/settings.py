@@ -1,10 +1,13 @@
 """Settings and grids as they are typed."""
 
+import inspect
 from typing import Any
 
 import numpy as np
 
 from adasto.arguments import whole_number
+
+_WORDS = {"yes": True, "on": True, "no": False, "off": False, "none": None}
 
 
 def axes(texts: list[str]) -> dict[str, list[Any]]:
@@ -42,6 +45,22 @@ def value(text: str) -> Any:
         except ValueError:
             continue
     return {"true": True, "false": False}.get(text.strip().lower(), text.strip())
+
+
+def as_declared(parameter: inspect.Parameter, given: Any) -> Any:
+    """A typed setting as its parameter means it. In Python any text, even "no", is true."""
+    if not isinstance(given, str | int):
+        return given
+    default, word = parameter.default, str(given).lower()
+    if isinstance(default, str) or parameter.annotation is str:
+        return given
+    if word in _WORDS:
+        return _WORDS[word]
+    if isinstance(default, bool) and given not in (0, 1):
+        raise ValueError(f"{parameter.name} must be true or false, not {given!r}.")
+    if isinstance(given, str) and isinstance(default, int | float):
+        raise ValueError(f"{parameter.name} must be a number, not {given!r}.")
+    return given
 
 
 def split(text: str) -> tuple[str, dict[str, Any]]:

@@ -1,5 +1,6 @@
 """The commands, as typed."""
 
+import io
 import json
 import shlex
 import subprocess
@@ -9,7 +10,7 @@ import optax
 import pytest
 
 import adasto
-from adasto.cli import catalogue
+from adasto.cli import catalogue, settings
 from adasto.cli.main import main
 
 SMALL = "--runs 200 --steps 3e2"
@@ -130,6 +131,9 @@ def test_help(command, name):
         ("check --beta 0,6 --r 1", "such as 0.6 or 2/3"),
         ("escape -o apply_updates", "no optimizer 'apply_updates'"),
         ("sweep -g dim=1:20000:20000", "compiled 20,000 times"),
+        ("escape -o adam,nesterov=maybe", "nesterov must be true or false"),
+        ("escape -o adam,b1=high", "b1 must be a number"),
+        ("escape -o absent/opt.py:opt", "no file absent/opt.py"),
         ("frobnicate", "No such command"),
     ],
 )
@@ -138,3 +142,39 @@ def test_errors_take_one_line(command, line, message):
     assert code != 0
     assert message in err
     assert err.count("\n") == 1
+
+
+def test_two_files_with_one_name_and_their_neighbours(command, tmp_path):
+    for folder, rate in (("old", 1e-4), ("new", 0.1)):
+        (tmp_path / folder).mkdir()
+        (tmp_path / folder / "opt_settings.py").write_text(f"RATE = {rate}")
+        (tmp_path / folder / "opt.py").write_text(
+            "import optax, opt_settings\nopt = optax.sgd(opt_settings.RATE)"
+        )
+    found = command(f"compare old/opt.py:opt new/opt.py:opt -p quadratic {SMALL} --json")
+    assert found["second_lower"]["value"] == 1
+
+
+@pytest.mark.parametrize(
+    ("typed", "meant"),
+    [("no", False), ("Off", False), ("FALSE", False), ("0", False), ("yes", True), ("true", True)],
+)
+def test_a_switch_means_what_it_says(typed, meant):
+    def first_update(optimizer):
+        return optimizer.update(1.0, optimizer.init(0.0))[0]
+
+    expected = first_update(optax.adam(0.01, nesterov=meant))
+    assert first_update(catalogue.optimizer(f"adam,nesterov={typed}")()) == expected
+    assert first_update(catalogue.optimizer("adam")(nesterov=settings.value(typed))) == expected
+
+
+@pytest.mark.parametrize(
+    "line", ["check --beta 0.6 --r 0.9", f"compare sgd adam -p quadratic {SMALL}"]
+)
+def test_output_in_an_encoding_without_greek(command, monkeypatch, line):
+    output = io.TextIOWrapper(io.BytesIO(), "cp1252", write_through=True)
+    monkeypatch.setattr(sys, "stdout", output)
+    assert command(line) == ""
+    text = output.buffer.getvalue().decode("cp1252")
+    assert "beta" in text or "first - second" in text
+    assert "\\u" not in text
