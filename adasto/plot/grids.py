@@ -12,6 +12,7 @@ from matplotlib.patches import Patch
 
 from adasto import stats
 from adasto.plot.canvas import axes, literal
+from adasto.results.labels import label
 
 _OUTLINE = [matplotlib.patheffects.withStroke(linewidth=3.5, foreground="white")]
 _LINES: Any = (("black", "-"), ("crimson", "--"), ("darkorange", ":"), ("navy", "-."))
@@ -57,13 +58,13 @@ def heatmap(
             row, column = np.nonzero(table[what].values)
             look: Any = {"color": "crimson", "fillstyle": "none", "label": f"some {what}"}
             handles += ax.plot(column, row, marker, path_effects=_OUTLINE, **look)
-    for (label, inside), (colour, dashes) in zip((regions or {}).items(), itertools.cycle(_LINES)):
+    for (region, inside), (colour, dashes) in zip((regions or {}).items(), itertools.cycle(_LINES)):
         _outline(ax, inside, {x: columns, y: rows}, colour, dashes)
-        handles.append(Patch(fill=False, edgecolor=colour, linestyle=dashes, label=literal(label)))
+        handles.append(Patch(fill=False, edgecolor=colour, linestyle=dashes, label=literal(region)))
     for axis, name, labels in ((ax.xaxis, x, columns), (ax.yaxis, y, rows)):
         ticks = range(0, len(labels), -(-len(labels) // 12))
-        texts = [f"{v:.3g}" if isinstance(v, float) else literal(v) for v in labels.tolist()]
-        axis.set_ticks(ticks, [texts[k] for k in ticks])
+        texts = [literal(label(labels, place, digits=3)) for place in ticks]
+        axis.set_ticks(ticks, texts)
         axis.set_label_text(literal(name))
     ax.set(xlim=(-0.5, len(columns) - 0.5), ylim=(-0.5, len(rows) - 0.5))
     if handles:

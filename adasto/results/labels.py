@@ -6,12 +6,25 @@ from typing import Any
 import numpy as np
 
 _MOST_DEFAULT_CHECKPOINTS = 64
+_DIGITS = 6
 
 
 def cell_label(grid: dict[str, np.ndarray], index: Sequence[Any]) -> str:
     """A cell's coordinates, such as `rate=0.1, name=adam`."""
-    values = {name: axis[i].item() for (name, axis), i in zip(grid.items(), index, strict=True)}
-    return ", ".join(f"{k}={v:.6g}" if type(v) is float else f"{k}={v}" for k, v in values.items())
+    pairs = zip(grid.items(), index, strict=True)
+    return ", ".join(f"{name}={label(axis, place)}" for (name, axis), place in pairs)
+
+
+def label(axis: np.ndarray, place: int, digits: int = _DIGITS) -> str:
+    """One value of an axis, with enough digits to tell it from the others and from 1."""
+    value = axis[place].item()
+    if type(value) is not float or not np.isfinite(value):
+        return str(value)
+    with np.errstate(over="ignore"):
+        gaps = np.abs(np.append(axis, 1) - value)
+    nearest = gaps[gaps > 0].min(initial=np.inf)
+    texts = (f"{value:.{count}g}" for count in range(digits, 18))
+    return next(text for text in texts if abs(float(text) - value) <= nearest / 200)
 
 
 def counted(number: int, noun: str) -> str:
@@ -56,12 +69,21 @@ def _position(name: str, values: np.ndarray, wanted: Any) -> int:
     matches = values == wanted
     if not np.any(matches) and values.dtype.kind == "f" and not isinstance(wanted, str):
         # np.logspace rarely gives exactly the number that a user types, or that a label shows.
-        matches = np.isclose(
-            values,
-            wanted,
-            rtol=1e-5,
-            atol=1e-15 * np.abs(values[np.isfinite(values)]).max(initial=0),
-        )
+        scale = np.abs(values[np.isfinite(values)]).max(initial=0)
+        matches = np.isclose(values, wanted, rtol=1e-5, atol=1e-15 * scale)
+        for place in np.flatnonzero(matches):
+            matches[place] = _is_spelling_of(wanted, values, place, scale)
     if np.sum(matches) != 1:
         raise ValueError(f"There is no single {name}={wanted!r} among {values.tolist()}.")
     return int(np.argmax(matches))
+
+
+def _is_spelling_of(wanted: Any, values: np.ndarray, place: Any, scale: float) -> bool:
+    """Whether a number is a value of an axis but for arithmetic's rounding, or a label's."""
+    value = values[place]
+    if getattr(wanted, "dtype", None) == np.float32:
+        return bool(np.float32(value) == wanted)
+    # The 0 of a linear axis carries the rounding of its large values.
+    slack = 1e-15 * scale if wanted == 0 else 1e-13 * abs(value)
+    labels = (float(label(values, place, digits)) for digits in range(_DIGITS, 14))
+    return bool(abs(value - wanted) <= slack) or wanted in labels

@@ -57,7 +57,7 @@ class Result:
         """The metrics, `status`, `ended_at` and `stuck`, labelled over (*grid, run, step)."""
         return to_dataset(self)
 
-    def cell(self, **coordinates: Any) -> Result:
+    def cell(self, /, **coordinates: Any) -> Result:
         """One cell of the grid, or the smaller grid that is left if only some axes are named."""
         index, rest = locate(self.grid, coordinates)
 

@@ -43,10 +43,10 @@ def stackable(trees: list[Any], *, leading: int) -> bool:
     return len(kinds) == 1
 
 
-def leaves_by_path(tree: Any) -> dict[str, Any]:
-    """Leaves under names such as `0.mu.w`, whatever containers hold them."""
+def leaves_by_path(tree: Any) -> dict[tuple[str, ...], Any]:
+    """Leaves under paths such as `("0", "mu", "w")`, whatever containers hold them."""
     return {
-        jax.tree_util.keystr(path, simple=True, separator="."): leaf
+        tuple(jax.tree_util.keystr((entry,), simple=True) for entry in path): leaf
         for path, leaf in jax.tree.leaves_with_path(tree)
     }
 

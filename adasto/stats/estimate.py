@@ -38,7 +38,7 @@ class Estimate:
             array = np.broadcast_to(getattr(self, name), np.shape(self.value))
             object.__setattr__(self, name, array if array.ndim else array.item())
 
-    def sel(self, **coordinates: Any) -> Self:
+    def sel(self, /, **coordinates: Any) -> Self:
         """The estimate at some coordinates, such as `step=1000`."""
         index, rest = locate(self.coords, coordinates)
         chosen: dict[str, Any] = {name: np.asarray(getattr(self, name))[index] for name in _ARRAYS}
