@@ -15,9 +15,10 @@ import numpy as np
 from jax import lax
 
 from adasto.random.streams import Purpose, many_words, words
-from adasto.random.threefry import Words, threefry
+from adasto.random.threefry import Words
 
-_FEISTEL_ROUNDS = 8
+_SPARE_ROUNDS = 19
+"""Beyond log₂ of the number of rows. Each halves what a shuffle remembers of the old order."""
 
 
 def normal(key: jax.Array, pair: Any, size: int, dtype: Any) -> jax.Array:
@@ -61,25 +62,34 @@ def integers(key: jax.Array, pair: Any, index: jax.Array, bound: int) -> jax.Arr
 def shuffled(key: jax.Array, epoch: Any, position: jax.Array, bound: int) -> jax.Array:
     """Entries of an epoch's random permutation of `range(bound)`, which is never stored.
 
-    A Feistel network permutes a square that holds the range; a value outside it goes round again.
+    It is the swap-or-not shuffle (Hoang, Morris and Rogaway, CRYPTO 2012). Each round pairs x with
+    offset − x, and a coin for each pair decides whether the two change places.
     """
-    side = np.uint32(math.isqrt(bound - 1) + 1)
-    epoch_key = words(key, Purpose.SHUFFLE, epoch, 0)
+    size, digits = np.uint32(bound), (bound - 1).bit_length()
+    first, second = many_words(key, Purpose.SHUFFLE, epoch, 0)
 
-    def permute(value: jax.Array) -> jax.Array:
-        def mix(turn: jax.Array, halves: Words) -> Words:
-            left, right = halves
-            return right, (left + threefry(epoch_key, (right, turn))[0] % side) % side
+    def swap_or_not(x: jax.Array, turn: jax.Array) -> jax.Array:
+        word = _scramble(first + turn * np.uint32(0x9E3779B9)) ^ second
+        # A difference below 0 wraps round to a huge number, which `min` then passes over.
+        offset = word & np.uint32(2**digits - 1)
+        difference = lax.min(offset, offset - size) - x
+        partner = lax.min(difference, difference + size)
+        return lax.select(_scramble(lax.max(x, partner) ^ word) >= np.uint32(2**31), partner, x)
 
-        halves = (value // side, value % side)
-        left, right = lax.fori_loop(np.uint32(0), np.uint32(_FEISTEL_ROUNDS), mix, halves)
-        return left * side + right
+    def several(turn: jax.Array, x: jax.Array) -> jax.Array:
+        return functools.reduce(swap_or_not, [4 * turn + np.uint32(k) for k in range(4)], x)
 
-    return lax.while_loop(
-        lambda value: jnp.any(value >= bound),
-        lambda value: jnp.where(value >= bound, permute(value), value),
-        permute(position.astype(jnp.uint32)),
-    ).astype(jnp.int32)
+    turns = np.uint32(math.ceil((digits + _SPARE_ROUNDS) / 4))
+    return lax.fori_loop(np.uint32(0), turns, several, position.astype(jnp.uint32)).astype(
+        jnp.int32
+    )
+
+
+def _scramble(word: jax.Array) -> jax.Array:
+    """MurmurHash3's finaliser, in which each bit of the input affects all bits of the output."""
+    word = (word ^ (word >> 16)) * np.uint32(0x85EBCA6B)
+    word = (word ^ (word >> 13)) * np.uint32(0xC2B2AE35)
+    return word ^ (word >> 16)
 
 
 def _bits(key: jax.Array, pair: Any, size: int, dtype: Any) -> tuple[Words, Words]:

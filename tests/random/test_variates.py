@@ -1,5 +1,7 @@
 """The generator: known answers, distributions with their tails, and independence."""
 
+import math
+
 import jax
 import jax.extend.random
 import jax.numpy as jnp
@@ -122,9 +124,30 @@ def test_integers_are_uniform(bound):
 
 @pytest.mark.parametrize("bound", [1, 2, 5, 16, 17, 569])
 def test_shuffles_are_uniform_permutations(bound):
-    shuffle = jax.vmap(lambda epoch: variates.shuffled(KEY, epoch, jnp.arange(bound), bound))
-    orders = np.asarray(jax.jit(shuffle)(jnp.arange(3000)))
+    orders = shuffles(bound, 3000)
     assert (np.sort(orders) == np.arange(bound)).all()
     if bound > 1:
         assert scipy.stats.chisquare(np.bincount(orders[:, 0], minlength=bound)).pvalue > 1e-3
         assert_mean(orders[:, 0] < orders[:, 1], 0.5)
+
+
+def shuffles(bound, epochs):
+    shuffle = jax.vmap(lambda epoch: variates.shuffled(KEY, epoch, jnp.arange(bound), bound))
+    return np.asarray(jax.jit(shuffle)(jnp.arange(epochs)))
+
+
+@pytest.mark.parametrize("bound", [3, 4, 5, 6, 7])
+def test_every_order_of_a_few_rows_is_equally_likely(bound):
+    _, counts = np.unique(shuffles(bound, 200_000) @ bound ** np.arange(bound), return_counts=True)
+    assert len(counts) == math.factorial(bound)
+    assert scipy.stats.chisquare(counts).pvalue > 1e-3
+
+
+@pytest.mark.parametrize("bound", [7, 32, 33])
+def test_shuffles_have_no_parity_and_forget_who_was_next_to_whom(bound):
+    orders = shuffles(bound, 100_000)
+    inversions = sum(np.sum(orders[:, :k] > orders[:, k, None], axis=1) for k in range(bound))
+    assert_mean(inversions % 2, 0.5)
+    for first, second in (orders[:, :2].T, orders[:, [0, bound // 2]].T):
+        pairs = np.bincount(first * bound + second, minlength=bound**2).reshape(bound, bound)
+        assert scipy.stats.chisquare(pairs[~np.eye(bound, dtype=bool)]).pvalue > 1e-3
