@@ -6,6 +6,7 @@ from . import stats as stats
 from . import testing as testing
 from . import theory as theory
 from .engine.host.execution import Execution as Execution
+from .engine.step.anatomy import shared_noise as shared_noise
 from .engine.step.record import Record as Record
 from .engine.step.record import last_step as last_step
 from .engine.step.record import running_max as running_max

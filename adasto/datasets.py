@@ -6,6 +6,7 @@ is a held-out metric for another.
 """
 
 import itertools
+from functools import partial
 from typing import Any
 
 import jax
@@ -52,26 +53,17 @@ def load(name: str, part: str = "all") -> tuple[np.ndarray, np.ndarray]:
 def logistic_regression(batch_size: Any = 8, *, l2: Any = 1e-3, part: str = "all") -> Problem:
     """Breast cancer diagnosis from 30 features, with a ridge penalty. Convex; starts at 0."""
     features, labels = load("breast_cancer", part)
-
-    def loss(params: Any, batch: Any) -> jax.Array:
-        x, sign = batch
-        margins = sign * (x @ params["w"] + params["b"])
-        return jnp.mean(jax.nn.softplus(-margins)) + l2 / 2 * jnp.sum(params["w"] ** 2)
-
     init = {"w": np.zeros(features.shape[1]), "b": 0.0}
-    return Problem.from_data(loss, init, (features, 2.0 * labels - 1), batch_size)
+    return Problem.from_data(
+        partial(_logistic_loss, l2), init, (features, 2.0 * labels - 1), batch_size
+    )
 
 
 def robust_regression(batch_size: Any = 8, *, part: str = "all") -> Problem:
     """Diabetes progression from 10 features, under the non-convex Cauchy loss log(1 + r²)."""
     features, targets = load("diabetes", part)
-
-    def loss(params: Any, batch: Any) -> jax.Array:
-        x, y = batch
-        return jnp.mean(jnp.log1p((x @ params["w"] + params["b"] - y) ** 2))
-
     init = {"w": np.zeros(features.shape[1]), "b": 0.0}
-    return Problem.from_data(loss, init, (features, targets), batch_size)
+    return Problem.from_data(_cauchy_loss, init, (features, targets), batch_size)
 
 
 def low_rank(batch_size: Any = 8, *, rank: int = 2, part: str = "all") -> Problem:
@@ -87,9 +79,6 @@ def low_rank(batch_size: Any = 8, *, rank: int = 2, part: str = "all") -> Proble
     columns = (vectors * np.sign(vectors[0]) * np.sqrt(values))[:, ::-1]
     offset = float(np.sum(values**2) / 4)
 
-    def loss(u: jax.Array, x: jax.Array) -> jax.Array:
-        return offset - jnp.mean(jnp.sum((x @ u) ** 2, axis=1)) / 2 + jnp.sum((u.T @ u) ** 2) / 4
-
     def factor(chosen: Any) -> np.ndarray:
         return np.pad(columns[:, list(chosen)], ((0, 0), (0, rank - len(chosen))))
 
@@ -102,30 +91,52 @@ def low_rank(batch_size: Any = 8, *, rank: int = 2, part: str = "all") -> Proble
     choices = (itertools.combinations(range(len(values)), size) for size in range(rank + 1))
     points = [point(chosen) for chosen in itertools.chain(*choices)]
     start = factor(range(1, rank + 1))
-    return Problem.from_data(loss, start, features, batch_size, critical_points=points)
+    return Problem.from_data(
+        partial(_low_rank_loss, offset), start, features, batch_size, critical_points=points
+    )
 
 
 def mlp(batch_size: Any = 16, *, hidden: int = 32, part: str = "all") -> Problem:
     """Handwritten digits by a tanh network with one hidden layer, from a random start."""
     features, labels = load("digits", part)
     hidden = whole_number("hidden", hidden)
+    init = partial(_mlp_start, features.shape[1], hidden)
+    return Problem.from_data(_mlp_loss, init, (features, labels), batch_size)
 
-    def init(key: jax.Array) -> Any:
-        first, second = jax.random.split(key)
-        draw = jax.nn.initializers.lecun_normal()
-        return {
-            "w1": draw(first, (features.shape[1], hidden), float),
-            "b1": jnp.zeros(hidden),
-            "w2": draw(second, (hidden, 10), float),
-            "b2": jnp.zeros(10),
-        }
 
-    def loss(params: Any, batch: Any) -> jax.Array:
-        x, y = batch
-        logits = jnp.tanh(x @ params["w1"] + params["b1"][None]) @ params["w2"] + params["b2"][None]
-        return -jnp.mean(jnp.sum(jax.nn.log_softmax(logits) * jax.nn.one_hot(y, 10), axis=1))
+# The losses are functions of the module, and not closures, so that the problems pickle.
 
-    return Problem.from_data(loss, init, (features, labels), batch_size)
+
+def _logistic_loss(l2: Any, params: Any, batch: Any) -> jax.Array:
+    x, sign = batch
+    margins = sign * (x @ params["w"] + params["b"])
+    return jnp.mean(jax.nn.softplus(-margins)) + l2 / 2 * jnp.sum(params["w"] ** 2)
+
+
+def _cauchy_loss(params: Any, batch: Any) -> jax.Array:
+    x, y = batch
+    return jnp.mean(jnp.log1p((x @ params["w"] + params["b"] - y) ** 2))
+
+
+def _low_rank_loss(offset: float, u: jax.Array, x: jax.Array) -> jax.Array:
+    return offset - jnp.mean(jnp.sum((x @ u) ** 2, axis=1)) / 2 + jnp.sum((u.T @ u) ** 2) / 4
+
+
+def _mlp_loss(params: Any, batch: Any) -> jax.Array:
+    x, y = batch
+    logits = jnp.tanh(x @ params["w1"] + params["b1"][None]) @ params["w2"] + params["b2"][None]
+    return -jnp.mean(jnp.sum(jax.nn.log_softmax(logits) * jax.nn.one_hot(y, 10), axis=1))
+
+
+def _mlp_start(inputs: int, hidden: int, key: jax.Array) -> Any:
+    first, second = jax.random.split(key)
+    draw = jax.nn.initializers.lecun_normal()
+    return {
+        "w1": draw(first, (inputs, hidden), float),
+        "b1": jnp.zeros(hidden),
+        "w2": draw(second, (hidden, 10), float),
+        "b2": jnp.zeros(10),
+    }
 
 
 def _outer(u: np.ndarray) -> np.ndarray:

@@ -7,6 +7,7 @@ Only `well`, `curved`, `maximum`, `ripple` and `quadratic` meet the paper's assu
 import itertools
 import math
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import jax
@@ -40,29 +41,21 @@ def well(dim: int = 2, *, noise: Noise | None = gaussian(), init: Any = None) ->
 
 def curved(dim: int = 2, *, noise: Noise | None = gaussian(), init: Any = None) -> Problem:
     """The well plus 1 + sin x₀ (1 − cos x₁)/4, which bends the saddle's stable manifold."""
-
-    def loss(x: jax.Array) -> jax.Array:
-        return _well(x) + 1 + jnp.sin(x[0]) * (1 - jnp.cos(x[1])) / 4
-
-    return _problem(loss, _dimension(dim, least=2), noise, init, 0.0, _well_points)
+    return _problem(_curved, _dimension(dim, least=2), noise, init, 0.0, _well_points)
 
 
 def maximum(dim: int = 2, *, noise: Noise | None = gaussian(), init: Any = None) -> Problem:
     """A well in every coordinate, so 0 is a maximum and the 2^dim minima are at ±√3."""
-
-    def loss(x: jax.Array) -> jax.Array:
-        return 0.5 + 0.5 * jnp.sum((jnp.sqrt(1 + x * x) - 2) ** 2)
-
-    return _problem(loss, _dimension(dim), noise, init, 0.0, lambda d: _lattice(d, _WELL_BOTTOM))
+    return _problem(
+        _maximum, _dimension(dim), noise, init, 0.0, lambda d: _lattice(d, _WELL_BOTTOM)
+    )
 
 
 def ripple(dim: int = 2, *, noise: Noise | None = gaussian(), init: Any = None) -> Problem:
     """1 + Σ(x_i²/2 + (1 + cos 3x_i)/2): a maximum at 0 and 2^dim minima."""
-
-    def loss(x: jax.Array) -> jax.Array:
-        return 1 + jnp.sum(x * x / 2 + (1 + jnp.cos(3 * x)) / 2)
-
-    return _problem(loss, _dimension(dim), noise, init, 0.0, lambda d: _lattice(d, _RIPPLE_BOTTOM))
+    return _problem(
+        _ripple, _dimension(dim), noise, init, 0.0, lambda d: _lattice(d, _RIPPLE_BOTTOM)
+    )
 
 
 def quadratic(
@@ -72,11 +65,14 @@ def quadratic(
     if not is_traced(condition):
         condition = positive_number("condition", condition)
     curvatures = condition ** -np.linspace(0, 1, _dimension(dim))
-
-    def loss(x: jax.Array) -> jax.Array:
-        return 1 + 0.5 * jnp.sum(jnp.asarray(curvatures, x.dtype) * x * x)
-
-    return _problem(loss, len(curvatures), noise, init, 1.0, _on_axis(minimum=("minimum", 0.0)))
+    return _problem(
+        partial(_quadratic, curvatures),
+        len(curvatures),
+        noise,
+        init,
+        1.0,
+        _on_axis(minimum=("minimum", 0.0)),
+    )
 
 
 def saddle(
@@ -85,12 +81,13 @@ def saddle(
     """½(−curvature·x₀² + Σ x_i²): the linear model of a strict saddle, unbounded below."""
     if not is_traced(curvature):
         curvature = positive_number("curvature", curvature)
-
-    def loss(x: jax.Array) -> jax.Array:
-        return _along_first(x, -curvature * x[0] ** 2 / 2)
-
     return _problem(
-        loss, _dimension(dim), noise, init, 0.0, _on_axis(saddle=("strict saddle", 0.0))
+        partial(_saddle, curvature),
+        _dimension(dim),
+        noise,
+        init,
+        0.0,
+        _on_axis(saddle=("strict saddle", 0.0)),
     )
 
 
@@ -98,24 +95,17 @@ def degenerate_saddle(
     dim: int = 2, *, noise: Noise | None = gaussian(), init: Any = None
 ) -> Problem:
     """1 + x₀³/3 + x₀⁴/4 + ½Σ x_i²: no negative curvature at 0, and a minimum at x₀ = −1."""
-
-    def loss(x: jax.Array) -> jax.Array:
-        return _along_first(x, 1 + x[0] ** 3 / 3 + x[0] ** 4 / 4)
-
     points = _on_axis(saddle=("degenerate", 0.0), minimum=("minimum", -1.0))
-    return _problem(loss, _dimension(dim), noise, init, 0.0, points)
+    return _problem(_degenerate_saddle, _dimension(dim), noise, init, 0.0, points)
 
 
 def rosenbrock(dim: int = 2, *, noise: Noise | None = gaussian(), init: Any = None) -> Problem:
     """Σ(100(x_{i+1} − x_i²)² + (1 − x_i)²), from 0. Only its global minimum, at ones, is listed."""
 
-    def loss(x: jax.Array) -> jax.Array:
-        return jnp.sum(100 * (x[1:] - x[:-1] ** 2) ** 2 + (1 - x[:-1]) ** 2)
-
     def points(dim: int) -> list[CriticalPoint]:
         return [CriticalPoint("minimum", "minimum", np.ones(dim))]
 
-    return _problem(loss, _dimension(dim, least=2), noise, init, 0.0, points)
+    return _problem(_rosenbrock, _dimension(dim, least=2), noise, init, 0.0, points)
 
 
 def _dimension(dim: Any, least: int = 1) -> int:
@@ -130,14 +120,18 @@ def _problem(
     default: float,
     points: Callable[[int], list[CriticalPoint]],
 ) -> Problem:
-    def checked(x: Any) -> jax.Array:
-        if getattr(x, "shape", None) != (dim,):
-            found = jax.tree.map(jnp.shape, x)
-            raise ValueError(f"This landscape takes one vector of length dim={dim}, not {found}.")
-        return loss(x)
-
     start = np.full(dim, default) if init is None else list(init) if type(init) is tuple else init
-    return Problem(checked, start, noise, critical_points=points(dim))
+    return Problem(partial(_checked, loss, dim), start, noise, critical_points=points(dim))
+
+
+# The losses are functions of the module, and not closures, so that the problems pickle.
+
+
+def _checked(loss: Callable[[jax.Array], jax.Array], dim: int, x: Any) -> jax.Array:
+    if getattr(x, "shape", None) != (dim,):
+        found = jax.tree.map(jnp.shape, x)
+        raise ValueError(f"This landscape takes one vector of length dim={dim}, not {found}.")
+    return loss(x)
 
 
 def _along_first(x: jax.Array, first: jax.Array) -> jax.Array:
@@ -146,6 +140,34 @@ def _along_first(x: jax.Array, first: jax.Array) -> jax.Array:
 
 def _well(x: jax.Array) -> jax.Array:
     return _along_first(x, 0.5 + 0.5 * (jnp.sqrt(1 + x[0] ** 2) - 2) ** 2)
+
+
+def _curved(x: jax.Array) -> jax.Array:
+    return _well(x) + 1 + jnp.sin(x[0]) * (1 - jnp.cos(x[1])) / 4
+
+
+def _maximum(x: jax.Array) -> jax.Array:
+    return 0.5 + 0.5 * jnp.sum((jnp.sqrt(1 + x * x) - 2) ** 2)
+
+
+def _ripple(x: jax.Array) -> jax.Array:
+    return 1 + jnp.sum(x * x / 2 + (1 + jnp.cos(3 * x)) / 2)
+
+
+def _degenerate_saddle(x: jax.Array) -> jax.Array:
+    return _along_first(x, 1 + x[0] ** 3 / 3 + x[0] ** 4 / 4)
+
+
+def _rosenbrock(x: jax.Array) -> jax.Array:
+    return jnp.sum(100 * (x[1:] - x[:-1] ** 2) ** 2 + (1 - x[:-1]) ** 2)
+
+
+def _quadratic(curvatures: Any, x: jax.Array) -> jax.Array:
+    return 1 + 0.5 * jnp.sum(jnp.asarray(curvatures, x.dtype) * x * x)
+
+
+def _saddle(curvature: Any, x: jax.Array) -> jax.Array:
+    return _along_first(x, -curvature * x[0] ** 2 / 2)
 
 
 def _on_axis(**named: tuple[str, float]) -> Callable[[int], list[CriticalPoint]]:
@@ -186,7 +208,7 @@ def _lattice(dim: int, bottom: float) -> list[CriticalPoint]:
         ]
     # Of the 3^dim points, one stands for all that have its number of humps. Each is a view.
     steps = np.repeat([0.0, bottom], dim).copy()
-    steps.flags.writeable = False  # so that the cache of programs need not hash every view
+    steps.flags.writeable = False  # since all the points share it
     counts = range(dim + 1) if dim <= 1000 else [*range(1000), dim]
     return [
         CriticalPoint(

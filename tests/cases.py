@@ -12,6 +12,8 @@ import optax
 
 import adasto
 
+PLANS = [adasto.Execution(), adasto.Execution(plan="plain")]
+
 
 def bowl(params):
     return optax.tree.norm(params, squared=True) / 2
@@ -27,6 +29,28 @@ def noisy_bowl(dim=2, sigma=1.0):
 
 def params_at(at):
     return adasto.Record({"params": lambda state: state.params}, at=at)
+
+
+def one_step(problem, rate=1.0, **options):
+    """The parameters after one step of SGD."""
+    return adasto.simulate(
+        problem, optax.sgd(rate), steps=1, runs=1, record=None, **options
+    ).params[0]
+
+
+def own_loop(loss, params, optimizer, steps):
+    """The parameters after each step of the loop in optax's tutorial."""
+
+    @jax.jit
+    def step(params, state):
+        updates, state = optimizer.update(jax.grad(loss)(params), state, params)
+        return optax.apply_updates(params, updates), state
+
+    state, path = optimizer.init(params), []
+    for _ in range(steps):
+        params, state = step(params, state)
+        path.append(params)
+    return path
 
 
 def kicks(noise, *, dim=1, steps=1, runs=1000, seed=0):

@@ -3,12 +3,23 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import jax
 import jax.core
+import jax.numpy as jnp
 from jax.extend import core
+from jax.interpreters import partial_eval
+
+CALLS = {
+    "jit": "jaxpr",
+    "remat2": "jaxpr",
+    "eval_jaxpr": "call_jaxpr",
+    "custom_jvp_call": "call_jaxpr",
+    "custom_vjp_call": "call_jaxpr",
+}
+"""Primitives that only call a jaxpr once derivatives have been taken, and where they keep it."""
 
 
 class Cost(NamedTuple):
@@ -26,7 +37,7 @@ class Cost(NamedTuple):
 class Traced:
     """A jaxpr with the pytree of its output types."""
 
-    jaxpr: Any
+    jaxpr: core.Jaxpr
     output: Any
 
     def __call__(self, *args: Any) -> Any:
@@ -41,6 +52,35 @@ class Traced:
 def trace(function: Callable[..., Any], *args: Any) -> Traced:
     """Trace at the types of `args`. The wrapper keeps JAX from reusing an earlier trace."""
     return Traced(*jax.make_jaxpr(lambda *inputs: function(*inputs), return_shape=True)(*args))
+
+
+def without_dead_code(function: Traced) -> tuple[Traced, list[bool]]:
+    """The function with only the equations that it needs, and which arguments those read."""
+    consts, jaxpr = function.jaxpr.consts, function.jaxpr.with_consts([])
+    outputs = [True] * len(jaxpr.outvars)
+    needed, _ = partial_eval.dce_jaxpr(jaxpr, outputs, instantiate=True)
+    read = {id(atom) for each in needed.eqns for atom in each.invars} | set(map(id, needed.outvars))
+    used = [id(var) in read for var in needed.invars[len(consts) :]]
+    return Traced(needed.with_consts(consts), function.output), used
+
+
+def among_zeros(types: list[Any], places: list[int], arrays: list[jax.Array]) -> list[jax.Array]:
+    """Arguments for a function that reads only those at some places."""
+    given = dict(zip(places, arrays, strict=True))
+    return [given[k] if k in given else jnp.zeros(x.shape, x.dtype) for k, x in enumerate(types)]
+
+
+def types_of(tree: Any) -> Any:
+    """Shapes and dtypes alone, without weak types or shardings."""
+    return jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype), tree)
+
+
+def equations(jaxpr: core.Jaxpr) -> Iterator[core.JaxprEqn]:
+    """All equations, those of nested jaxprs too."""
+    for equation in jaxpr.eqns:
+        yield equation
+        for inner in core.jaxprs_in_params(equation.params):
+            yield from equations(inner)
 
 
 def _cost(jaxpr: Any) -> Cost:

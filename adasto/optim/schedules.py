@@ -1,6 +1,7 @@
 """Schedules."""
 
 import dataclasses
+import functools
 from typing import Any
 
 import jax
@@ -24,13 +25,13 @@ def power_law(scale: Any, exponent: Any, *, offset: Any = 1) -> optax.Schedule:
             ("offset", offset, positive_number),
         )
     )
+    return functools.partial(_power_law, scale, exponent, offset)  # unlike a closure, it pickles
 
-    def schedule(count: Any) -> jax.Array:
-        # A plain count stays in Python, so that checking a setting starts no back end.
-        steps = count if isinstance(count, int) else jnp.asarray(count).astype(float)
-        return scale * (1 + steps / offset) ** -exponent
 
-    return schedule
+def _power_law(scale: Any, exponent: Any, offset: Any, count: Any) -> jax.Array:
+    # A plain count stays in Python, so that checking a setting starts no back end.
+    steps = count if isinstance(count, int) else jnp.asarray(count).astype(float)
+    return scale * (1 + steps / offset) ** -exponent
 
 
 @dataclasses.dataclass(frozen=True)

@@ -11,7 +11,8 @@ from jax.flatten_util import ravel_pytree
 
 from adasto.arguments import is_traced, value_at
 from adasto.problems.inputs import as_arrays, working_dtype
-from adasto.problems.oracle import Observation, call_loss, fixed_key
+from adasto.problems.loss import Loss
+from adasto.problems.oracle import EvaluationKeys, Observation, Properties, fixed_key
 from adasto.random.streams import MAX_INDEX, Purpose, jax_key
 
 
@@ -25,7 +26,7 @@ class Noise:
     """`(key, pair, size, dtype)` to the standard random numbers of two steps."""
     finish: Callable[[Any, jax.Array, Any], Any]
     """`(drawn, key, params)` to zeta, as a pytree like the parameters."""
-    batch_size = 1
+    properties = Properties()
 
     def __post_init__(self) -> None:
         if not callable(self.sigma):
@@ -34,23 +35,23 @@ class Noise:
                 raise ValueError(f"sigma must not be negative, not {self.sigma}.")
             object.__setattr__(self, "sigma", sigma)
 
-    def objective(self, loss: Callable[..., Any], params: Any) -> jax.Array:
-        return call_loss(loss, params, key=fixed_key)
+    def objective(self, loss: Loss, params: Any, keys: EvaluationKeys, count: Any) -> jax.Array:
+        return loss(params, key=lambda: keys(1))
 
-    def seems_finite(self, loss: Callable[..., Any], params: Any) -> jax.Array:
-        return jnp.isfinite(self.objective(loss, params))
+    def seems_finite(self, loss: Loss, params: Any) -> jax.Array:
+        return jnp.isfinite(self.objective(loss, params, fixed_key, 0))
 
     def draw(self, key: jax.Array, pair: Any, params: Any) -> Any:
         size = sum(leaf.size for leaf in jax.tree.leaves(params))
         if 2 * size > MAX_INDEX:
             raise ValueError(f"Noise serves at most {MAX_INDEX // 2:,} coordinates, not {size:,}.")
-        return self.variates and self.variates(key, pair, size, working_dtype(params))
+        return self.variates and _draw(key, pair, self.variates, size, working_dtype(params))
 
     def observe(
-        self, loss: Callable[..., Any], params: Any, key: jax.Array, count: Any, drawn: Any
+        self, loss: Loss, params: Any, key: jax.Array, count: Any, drawn: Any
     ) -> Observation:
         def exact(point: Any) -> jax.Array:
-            return call_loss(loss, point, key=lambda: jax_key(key, Purpose.LOSS, count))
+            return loss(point, key=lambda: jax_key(key, Purpose.LOSS, count))
 
         value, grad = jax.value_and_grad(exact)(params)
         zeta = self.finish(drawn, jax_key(key, Purpose.NOISE, count), params)
@@ -65,7 +66,17 @@ class Noise:
         return Observation(value, optax.tree.add(grad, kick), tilted)
 
 
-NO_NOISE = Noise("none", 0.0, None, lambda _, key, params: optax.tree.zeros_like(params))
+@jax.jit(static_argnums=(2, 3, 4))
+def _draw(key: jax.Array, pair: Any, variates: Callable[..., Any], size: int, dtype: Any) -> Any:
+    """Jitted so that JAX traces the generator once, and not at every study."""
+    return variates(key, pair, size, dtype)
+
+
+def _zeros(drawn: None, key: jax.Array, params: Any) -> Any:
+    return optax.tree.zeros_like(params)
+
+
+NO_NOISE = Noise("none", 0.0, None, _zeros)
 
 
 def unflatten(flat: Any, params: Any) -> Any:

@@ -5,6 +5,7 @@ holds the smaller one.
 """
 
 import dataclasses
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -12,8 +13,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from adasto.arrays import frozen_copy
 from adasto.problems.inputs import count_rows, in_precision
-from adasto.problems.oracle import fixed_key
+from adasto.problems.oracle import EvaluationKeys, Properties
+from adasto.problems.tables import WholeColumns, require_exact
 from adasto.random import variates
 from adasto.random.streams import Purpose, jax_key
 
@@ -23,32 +26,49 @@ class DataSet:
     """Rows drawn with replacement or, given `steps_per_epoch`, in reshuffled epochs."""
 
     data: Any
+    whole_columns: WholeColumns
     steps_per_epoch: int | None = None
-    _copies: dict[Any, Any] = dataclasses.field(default_factory=dict, repr=False)
+    _derived: dict[Any, Any] = dataclasses.field(default_factory=dict, repr=False)
 
-    def everything(self, dtype: np.dtype) -> Any:
-        # One copy per precision, so that every compiled function refers to the same arrays.
+    @property
+    def properties(self) -> Properties:
+        return Properties(is_memoryless=self.steps_per_epoch is None, has_finite_data=True)
+
+    @property
+    def size(self) -> int:
+        return count_rows(self.data)
+
+    def everything(self, dtype: np.dtype, keys: EvaluationKeys | None = None) -> Any:
+        # One copy per precision, so that every traced function refers to the same arrays.
         precision = (dtype, jax.dtypes.canonicalize_dtype(int))
-        if precision not in self._copies:
-            self._copies[precision] = in_precision(self.data, dtype)
-        return self._copies[precision]
+        if precision not in self._derived:
+            require_exact(self.whole_columns, dtype)
+            self._derived[precision] = in_precision(self.data, dtype)
+        return self._derived[precision]
 
-    def tickets(self, key: jax.Array, pair: Any, index: jax.Array) -> jax.Array:
+    def batches(self, batch_size: int, least: int, every: int = 1) -> np.ndarray:
+        """Fixed, shuffled batches of row numbers that hold every `every`th row about equally often.
+
+        They have at least `least` entries, so a small data set is gone through several times.
+        """
+        if (plan := (batch_size, least, every)) not in self._derived:
+            rows, rng = np.arange(0, self.size, every, dtype=np.int32), np.random.RandomState(0)
+            passes = np.tile(rows, (max(1, math.ceil(least / len(rows))), 1))
+            # Within an epoch no row repeats. With replacement, any may.
+            for pool in passes if self.steps_per_epoch else [passes.reshape(-1)]:
+                rng.shuffle(pool)
+            shape = math.ceil(passes.size / batch_size), batch_size
+            self._derived[plan] = frozen_copy(np.resize(passes, shape))
+        return self._derived[plan]
+
+    def row_indices(self, key: jax.Array, pair: Any, index: jax.Array) -> jax.Array:
         """Row numbers for two steps, of shape (2, len(index))."""
-        rows = count_rows(self.data)
-        if self.steps_per_epoch is None:
-            return variates.integers(key, pair, index, rows)
-        epoch, batch = jnp.divmod(2 * pair + jnp.arange(2), self.steps_per_epoch)
-        return jax.vmap(lambda e, b: variates.shuffled(key, e, b * len(index) + index, rows))(
-            epoch, batch
-        )
+        return _row_indices(key, pair, index, self.size, self.steps_per_epoch)
 
     def fetch(
-        self, tickets: jax.Array, key: jax.Array, count: Any, index: jax.Array, dtype: np.dtype
+        self, rows: Any, key: jax.Array, count: Any, index: jax.Array, dtype: np.dtype
     ) -> Any:
-        return jax.tree.map(
-            lambda table: jnp.take(table, tickets, axis=0, mode="clip"), self.everything(dtype)
-        )
+        return take_rows(self.everything(dtype), rows)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -56,18 +76,44 @@ class Sampler:
     """Fresh examples from a user's `sample(key)`."""
 
     sample: Callable[[jax.Array], Any]
-    evaluation_size: int
+    size: int
+    """Examples of one evaluation of the objective."""
 
-    def everything(self, dtype: np.dtype) -> Any:
-        return self._stack(jax.random.split(fixed_key(), self.evaluation_size), dtype)
+    @property
+    def properties(self) -> Properties:
+        return Properties(evaluation_size=self.size)
 
-    def tickets(self, key: jax.Array, pair: Any, index: jax.Array) -> None:
+    def everything(self, dtype: np.dtype, keys: EvaluationKeys) -> Any:
+        return self._stack(jax.random.split(keys(0), self.size), dtype)
+
+    def batches(self, batch_size: int, least: int, every: int = 1) -> np.ndarray:
+        """Consecutive batches of row numbers of `everything`, which is in random order already."""
+        rows = np.arange(0, self.size, every, dtype=np.int32)
+        return np.resize(rows, (max(1, len(rows) // batch_size), batch_size))
+
+    def row_indices(self, key: jax.Array, pair: Any, index: jax.Array) -> None:
         """Nothing is drawn ahead: the sampler may read the settings of a grid's cell."""
 
     def fetch(
-        self, tickets: None, key: jax.Array, count: Any, index: jax.Array, dtype: np.dtype
+        self, rows: Any, key: jax.Array, count: Any, index: jax.Array, dtype: np.dtype
     ) -> Any:
         return self._stack(jax_key(key, Purpose.EXAMPLES, count, index), dtype)
 
     def _stack(self, keys: jax.Array, dtype: np.dtype) -> Any:
         return in_precision(jax.vmap(self.sample)(keys), dtype)
+
+
+def take_rows(data: Any, rows: Any) -> Any:
+    return jax.tree.map(lambda table: jnp.take(table, rows, axis=0, mode="clip"), data)
+
+
+@jax.jit(static_argnums=(3, 4))
+def _row_indices(
+    key: jax.Array, pair: Any, index: jax.Array, rows: int, steps_per_epoch: int | None
+) -> jax.Array:
+    if steps_per_epoch is None:
+        return variates.integers(key, pair, index, rows)
+    epoch, batch = jnp.divmod(2 * pair + jnp.arange(2), steps_per_epoch)
+    return jax.vmap(lambda e, b: variates.shuffled(key, e, b * len(index) + index, rows))(
+        epoch, batch
+    )

@@ -30,6 +30,7 @@ class Purpose(enum.IntEnum):
     EXAMPLES = 5
     REDRAW = 6
     SHUFFLE = 7
+    EVALUATION = 8
 
 
 def seed_words(seed: Any) -> np.ndarray:
@@ -38,6 +39,7 @@ def seed_words(seed: Any) -> np.ndarray:
     return np.array(divmod(seed, 2**32), np.uint32)
 
 
+@jax.jit
 def run_key(seed: Any, run: Any, generation: Any = 0) -> jax.Array:
     """The uint32[2] key of a run. Splitting gives its clones later generations."""
     counter = (jnp.asarray(run, jnp.uint32), jnp.asarray(generation, jnp.uint32))
@@ -52,18 +54,12 @@ def words(key: jax.Array, purpose: Purpose, time: Any, index: Any, pause: Any = 
 
 def many_words(key: jax.Array, purpose: Purpose, time: Any, index: Any) -> Words:
     """`words` for an array of indices, computed once however often they are used."""
-    return jax.lax.optimization_barrier(words(key, purpose, time, index, adasto_end_of_loop))
+    # Each round waits for the last. Short loops let the CPU work on several turns at once.
+    end_of_loop = jax.lax.optimization_barrier
+    return end_of_loop(words(key, purpose, time, index, end_of_loop))
 
 
-@jax.jit
-def adasto_end_of_loop(halfway: Words) -> Words:
-    """Each round waits for the last. Short loops let the CPU work on several turns at once.
-
-    A snapshot's digest knows this call by its name, and leaves it out.
-    """
-    return jax.lax.optimization_barrier(halfway)
-
-
+@jax.jit(static_argnums=1)
 def jax_key(key: jax.Array, purpose: Purpose, time: Any, index: Any = 0) -> jax.Array:
     """An ordinary `jax.random` key for each index, to hand to a user's function."""
     data = jnp.stack(jax.lax.optimization_barrier(words(key, purpose, time, index)), axis=-1)

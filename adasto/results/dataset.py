@@ -5,32 +5,20 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from adasto.results.names import PER_RUN, own_dimensions
 from adasto.results.status import Status
 
 if TYPE_CHECKING:
     import xarray
-
-_PER_RUN = ("status", "ended_at", "stuck")
-RESERVED_NAMES = (*_PER_RUN, "run", "step", "samples", "adasto.state")
-
-
-def check_name(role: str, name: Any) -> None:
-    """Refuse, before a study runs, a name that its Dataset or its file could not hold."""
-    if not isinstance(name, str):
-        raise TypeError(f"The name of {role} must be a string, not {name!r}.")
-    if name in RESERVED_NAMES:
-        raise ValueError(f"{name!r} cannot name {role}: results use {', '.join(RESERVED_NAMES)}.")
-    if not name.strip(". ") or "/" in name or not name.isprintable():
-        raise ValueError(f"{name!r} cannot name {role}: netCDF needs printable text without '/'.")
 
 
 def to_dataset(result: Any) -> xarray.Dataset:
     import xarray  # slow to import, and most studies never need it
 
     axes = (*result.grid, "run")
-    variables: dict[str, Any] = {name: (axes, getattr(result, name)) for name in _PER_RUN}
+    variables: dict[str, Any] = {name: (axes, getattr(result, name)) for name in PER_RUN}
     for name, values in result.metrics.items():
-        own = [f"{name}_dim{k}" for k in range(values.ndim - len(axes) - 1)]
+        own = own_dimensions(name, values.ndim - len(axes) - 1)
         variables[name] = ((*axes, "step", *own), values)
     dataset = xarray.Dataset(
         variables,
@@ -58,7 +46,7 @@ def from_dataset(dataset: xarray.Dataset) -> dict[str, Any]:
     arrays = {str(name): variable.values for name, variable in dataset.data_vars.items()}
     axes = dataset["status"].dims[:-1]
     return {
-        **{name: arrays.pop(name) for name in _PER_RUN},
+        **{name: arrays.pop(name) for name in PER_RUN},
         "metrics": arrays,
         "checkpoints": dataset["step"].values,
         "samples": dataset["samples"].values,

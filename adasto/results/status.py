@@ -11,6 +11,6 @@ class Status(enum.IntEnum):
     STOPPED = 1
     """`stop` fired, first at step `ended_at`."""
     DIVERGED = 2
-    """Its parameters, its squared gradient or, at a checkpoint, its loss was not finite."""
+    """Its parameters, an optimizer's accumulator or, at a checkpoint, its loss was not finite."""
     UNRESOLVED = 3
-    """`stop` never fired, but rounding held a coordinate in place. Try float64."""
+    """Rounding or underflow may have decided whether `stop` fired. Try float64."""

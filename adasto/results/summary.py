@@ -10,7 +10,7 @@ from adasto.results.status import Status
 _CELLS_SHOWN = 12
 _ADVICE = {
     Status.DIVERGED: "not finite; try a smaller step",
-    Status.UNRESOLVED: "held in place by rounding; try float64",
+    Status.UNRESOLVED: "rounding or underflow may have decided; try float64",
 }
 
 

@@ -55,7 +55,7 @@ def staying(
     last_outside, diverged = sample.values[..., -1, :], sample.diverged[..., -1, :]
     if last_outside.dtype.kind != "i":
         raise ValueError(f"staying needs a metric made by adasto.last_step, and {metric!r} is not.")
-    unwatched = (result.status == Status.STOPPED) & (result.ended_at < result.checkpoints[-1])
+    unwatched = (result.status != Status.DIVERGED) & (result.ended_at < result.checkpoints[-1])
     doubtful = unwatched | (result.stuck & (not trust_stuck))
     steps = result.checkpoints[result.checkpoints > 0]
 

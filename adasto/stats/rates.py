@@ -35,7 +35,7 @@ def rate(
     window = (steps >= max(first, 1)) & (steps <= last)
     if window.sum() < 2:
         raise ValueError(f"A rate needs two checkpoints between steps {first:g} and {last:g}.")
-    if np.any((result.status == Status.STOPPED) & (result.ended_at < steps[window][-1])):
+    if np.any((result.status != Status.DIVERGED) & (result.ended_at < steps[window][-1])):
         raise ValueError("Stopped runs are frozen and would flatten the rate. Run without `stop`.")
     failed = sample.diverged[..., window, :].any(axis=-2)
     triples = [

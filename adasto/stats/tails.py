@@ -44,17 +44,20 @@ class Ledger:
     ceiling: np.ndarray
     """Likewise, a run's weight where none is going, else 0."""
     diverged: np.ndarray
-    """The probability and the number of runs that diverged, by each checkpoint."""
+    """By each checkpoint: the probability of having diverged or of an unresolved stop, and the
+    number of runs that diverged."""
     replaced: np.ndarray
     """The same two for those that clones have replaced."""
     plain_until: np.ndarray
     """The step of the first cloning, up to which the runs are independent."""
+    unresolved: np.ndarray
+    """The number of runs whose stop was unresolved."""
 
     @classmethod
     def empty(cls, runs: int, replicas: int, checkpoints: np.ndarray) -> Ledger:
         edges, shape = np.arange(replicas + 1) * runs // replicas, (replicas, len(checkpoints))
         tables = np.ones(shape), np.zeros(shape), np.zeros((2, *shape)), np.zeros((2, replicas))
-        return cls(edges, checkpoints, 1 / np.diff(edges), *tables, np.zeros(1, np.int64))
+        return cls(edges, checkpoints, 1 / np.diff(edges), *tables, *np.zeros((2, 1), np.int64))
 
     def arrays(self) -> dict[str, np.ndarray]:
         return {f"ledger/{name}": array for name, array in vars(self).items()}
@@ -64,21 +67,23 @@ class Ledger:
         columns = slice(*np.searchsorted(self.checkpoints, [start, end], side="right"))
         if np.array_equal(self.weight, 1 / np.diff(self.edges)):
             self.plain_until[0] = end
+        self.unresolved[0] += np.sum((status == Status.UNRESOLVED) & (ended_at > start))
         for k, runs in enumerate(self._replicas()):
-            stopped, diverged = (
+            stopped, diverged, unresolved = (
                 np.searchsorted(
                     np.sort(ended_at[runs][status[runs] == kind]),
                     self.checkpoints[columns],
                     "right",
                 )
-                for kind in (Status.STOPPED, Status.DIVERGED)
+                for kind in (Status.STOPPED, Status.DIVERGED, Status.UNRESOLVED)
             )
-            going = len(status[runs]) - stopped - diverged
+            going = len(status[runs]) - stopped - diverged - unresolved
             self.going[k, columns] = self.weight[k] * going
             self.ceiling[k, columns] = self.weight[k] * (going == 0)
-            self.diverged[:, k, columns] = self.replaced[:, k, None] + np.outer(
-                [self.weight[k], 1], diverged
-            )
+            self.diverged[:, k, columns] = self.replaced[:, k, None] + [
+                self.weight[k] * (diverged + unresolved),
+                diverged,
+            ]
 
     def resample(self, status: np.ndarray, rng: np.random.Generator) -> np.ndarray:
         """The parent of each run. Survivors stay, and share the empty places evenly."""
@@ -86,9 +91,9 @@ class Ledger:
         for k, runs in enumerate(self._replicas()):
             own, going = parents[runs], status[runs] == Status.COMPLETED
             if going.any():
-                self.replaced[:, k] += np.multiply(
-                    [self.weight[k], 1], np.sum(status[runs] == Status.DIVERGED)
-                )
+                counts = np.bincount(status[runs], minlength=len(Status))
+                diverged, unresolved = counts[[Status.DIVERGED, Status.UNRESOLVED]]
+                self.replaced[:, k] += self.weight[k] * (diverged + unresolved), diverged
                 self.weight[k] *= going.mean()
                 own[~going] = np.resize(rng.permutation(own[going]), np.sum(~going))
         return parents
@@ -122,7 +127,7 @@ class Ledger:
             "probability of not having stopped",
             {"step": self.checkpoints},
             self.diverged[1].sum(axis=0).astype(int),
-            held.sum(),
+            held.sum() + self.unresolved[0],
         )
         last: dict[str, Any] = vars(curve.sel(step=self.checkpoints[-1]))
         last["name"] += f" by step {self.checkpoints[-1]:,}"

@@ -4,12 +4,16 @@ import dataclasses
 import itertools
 import math
 import reprlib
-from collections.abc import Iterator, Mapping, Sized
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping, Sized
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from adasto.results.dataset import check_name
+from adasto.engine.host.snapshot import PartPlaces
+from adasto.engine.step.record import Metric, Record
+from adasto.engine.tracing.cells import Box, GridTracer, Part
+from adasto.engine.tracing.source import Source
+from adasto.results.names import check_axis
 
 _MOST_CELLS = 10_000_000
 _MOST_PROGRAMS = 10_000
@@ -21,7 +25,17 @@ class Axis:
     """What a result shows."""
     values: list[Any]
     """What `build` receives."""
-    traced: bool
+    of_floats: bool
+
+
+class TracedGrid(NamedTuple):
+    """A study's code as it was at the call."""
+
+    parts: list[Part]
+    places: list[PartPlaces]
+    labels: dict[str, np.ndarray]
+    source: Source
+    first_cell: dict[str, Any]
 
 
 def read_axes(grid: Any) -> dict[str, Axis]:
@@ -33,27 +47,51 @@ def read_axes(grid: Any) -> dict[str, Axis]:
     return {name: _axis(name, values) for name, values in given.items()}
 
 
-def groups(
+def trace_grid(
+    build: Callable[..., Any],
     axes: dict[str, Axis],
-) -> Iterator[tuple[dict[str, Any], dict[str, np.ndarray], np.ndarray]]:
-    """For each choice of the static axes: it, the traced values of its cells, and their places."""
+    steps: int,
+    stop: Metric | None,
+    record: Record | None,
+) -> TracedGrid:
+    source = Source(build, steps, stop, dict(record.metrics) if record else {})
+    tracer, parts, places = GridTracer(source), [], []
+    for number, box in enumerate(_groups(axes)):
+        parts += (own := tracer.parts(box))
+        places += [PartPlaces(number, part.places) for part in own]
+    if len({str(_column_shapes(part)) for part in parts}) > 1:
+        raise ValueError("A metric's shape differs between cells. Record scalars, such as norms.")
+    labels = {name: axis.labels for name, axis in axes.items()}
+    return TracedGrid(parts, places, labels, source, {k: x.values[0] for k, x in axes.items()})
+
+
+def one_cell(
+    problem: Any, optimizer: Any, steps: int, stop: Metric | None, record: Record | None
+) -> TracedGrid:
+    """The grid with no axes."""
+    return trace_grid(lambda: (problem, optimizer), {}, steps, stop, record)
+
+
+def _column_shapes(part: Part) -> dict[str, tuple[int, ...]]:
+    return {name: part.program.columns[place].shape for name, place in part.labels.columns.items()}
+
+
+def _groups(axes: dict[str, Axis]) -> Iterator[Box]:
+    """The cells for each choice of the axes that are not floats."""
     shape = tuple(len(axis.values) for axis in axes.values())
-    programs = math.prod(len(axis.values) for axis in axes.values() if not axis.traced)
+    programs = math.prod(len(axis.values) for axis in axes.values() if not axis.of_floats)
     if programs > _MOST_PROGRAMS:
         raise ValueError(
             f"The grid would be compiled {programs:,} times, and the limit is {_MOST_PROGRAMS:,}. "
             "Each integer or string is compiled on its own: give numbers as floats."
         )
     places = np.arange(math.prod(shape)).reshape(shape)
-    traced = {name: axis.labels for name, axis in axes.items() if axis.traced}
-    columns = dict(
-        zip(traced, map(np.ravel, np.meshgrid(*traced.values(), indexing="ij")), strict=True)
-    )
-    choices = [[slice(None)] if axis.traced else range(len(axis.values)) for axis in axes.values()]
+    floats = {name: axis.labels for name, axis in axes.items() if axis.of_floats}
+    choices = [[slice(None)] if x.of_floats else range(len(x.values)) for x in axes.values()]
     for index in itertools.product(*choices):
         pairs = zip(axes.items(), index, strict=True)
         fixed = {name: axis.values[k] for (name, axis), k in pairs if isinstance(k, int)}
-        yield fixed, columns, np.ravel(places[index])
+        yield Box(fixed, floats, places[*index, ...])
 
 
 def _listed(given: Any) -> Any:
@@ -68,9 +106,9 @@ def _listed(given: Any) -> Any:
 
 
 def _axis(name: str, given: Any) -> Axis:
-    check_name("an axis", name)
+    check_axis(name)
     if isinstance(given, Mapping):
-        return Axis(_axis(name, list(given)).labels, list(given.values()), traced=False)
+        return Axis(_axis(name, list(given)).labels, list(given.values()), of_floats=False)
     exact = isinstance(given, np.ndarray) and given.dtype in (np.float64, np.int64)
     values = given.tolist() if exact else [_plain(value) for value in given]
     kinds = set(map(type, values))
@@ -84,7 +122,7 @@ def _axis(name: str, given: Any) -> Axis:
     labels = np.array(values)
     if len(np.unique(labels)) < len(labels) or (float in kinds and np.isnan(labels).any()):
         raise ValueError(f"The axis {name!r} holds NaN, or a value twice: {reprlib.repr(values)}.")
-    return Axis(labels, labels.tolist(), traced=float in kinds)
+    return Axis(labels, labels.tolist(), of_floats=float in kinds)
 
 
 def _plain(value: Any) -> Any:

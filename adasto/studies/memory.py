@@ -7,11 +7,13 @@ from typing import Any
 
 import psutil
 
-from adasto.engine.backends.tuned.plan import plan_for, working_bytes
+from adasto.engine.backends.choice import backend_for
+from adasto.engine.backends.protocol import Request, even_share
 from adasto.engine.host.ensemble import bytes_per_run
 from adasto.engine.host.execution import Execution
-from adasto.studies.part import Part
+from adasto.engine.tracing.cells import Part
 
+_PIECE_BYTES = 2**28
 _CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
 
@@ -24,16 +26,17 @@ def needs(
     held: Callable[[Any], int],
 ) -> dict[str, int]:
     """The bytes that a study takes on the host, by what takes them and how to lower it."""
-    placement, states, records, tiles = execution.placement(), [], [], []
-    for program, _, _, places in parts:
+    (hardware, cluster), states, records, tiles = execution.placement(), [], [], []
+    for part in parts:
+        program, cells = part.program, len(part.places)
         state, record = bytes_per_run(program, checkpoints)
-        plan = plan_for(program, placement, len(places), planned_runs, program.has_stop)
-        states.append(len(places) * runs * state)
-        records.append(len(places) * (runs * (record + 32) + 8 * checkpoints) + 32 * checkpoints)
-        tiles.append(plan.layout.width * working_bytes(program, plan.cells, plan.ahead))
-    on_host = placement.threads * len(placement.devices) * (placement.devices[0].platform == "cpu")
+        states.append(cells * runs * state)
+        records.append(cells * (runs * (record + 32) + 8 * checkpoints) + 32 * checkpoints)
+        backend = backend_for(program, hardware, execution.plan)
+        tiles.append(backend.working_bytes(Request(cells, planned_runs, program.has_stop)))
+    on_host = hardware.threads * len(hardware.devices) * (hardware.devices[0].platform == "cpu")
     # Parts are joined at the end, and a snapshot or another process's share is read whole.
-    alone = len(parts) == placement.cluster.count == 1 and execution.snapshot is None
+    alone = len(parts) == cluster.count == 1 and execution.snapshot is None
     copies = 1 if alone else 2
     advice = " or pass keep_state=False" * (len(parts[0].places) > 1)
     return {
@@ -41,6 +44,13 @@ def needs(
         "the records: lower runs, record less or pass record=None": copies * sum(records),
         "one step's arrays: lower the batch size or the dimension": on_host * max(tiles),
     }
+
+
+def pieces(part: Part, runs: int) -> list[Part]:
+    """The part cut so that the states of one piece fit in memory."""
+    most = max(1, _PIECE_BYTES // (runs * bytes_per_run(part.program, 0)[0]))
+    size = even_share(len(part.places), most)
+    return [part.keep(slice(start, start + size)) for start in range(0, len(part.places), size)]
 
 
 def available_bytes() -> int:

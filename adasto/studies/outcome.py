@@ -7,7 +7,10 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
+from adasto.engine.backends.once import Mapper
 from adasto.engine.host.driver import Driver
+from adasto.engine.host.ensemble import Ensemble
+from adasto.engine.step.rounding import is_in_doubt
 from adasto.results.status import Status
 from adasto.results.trees import PerCell, stackable
 
@@ -21,23 +24,51 @@ class Outcome(NamedTuple):
     trees: dict[str, Any]
 
     @classmethod
-    def of(cls, driver: Driver, places: np.ndarray, checkpoints: int, keep_state: bool) -> Outcome:
-        program, ensemble, trees = driver.program, driver.ensemble, {}
-        stuck, status = ensemble.stuck(), ensemble.state.status.astype(np.int8)
-        if program.has_stop:
-            status[stuck] = Status.UNRESOLVED
-        if keep_state:
-            run, computed = ensemble.state.run, bool(program.params.jaxpr.eqns)
-            params = jax.vmap(jax.vmap(program.params)) if computed else program.params
-            trees = {"params": jax.tree.map(np.asarray, params(run)), "opt_state": run.opt_state}
+    def of(cls, driver: Driver, checkpoints: int, keep_state: bool) -> Outcome:
+        ensemble, device = driver.ensemble, driver.session.hardware.devices[0]
+        status = ensemble.status.astype(np.int8)
+        if ensemble.part.program.has_stop:
+            status[Judge(driver).unresolved()] = Status.UNRESOLVED
         arrays = {
             "status": status,
             "ended_at": ensemble.step.astype(np.int64),
-            "stuck": stuck,
-            "samples": driver.course.samples[:, :checkpoints],
+            "stuck": ensemble.stuck(),
+            "samples": driver.pacing.samples[:, :checkpoints],
         }
-        metrics = {name: values[:, :, :checkpoints] for name, values in ensemble.records.items()}
-        return cls(places, arrays, metrics, trees)
+        trees = _trees(ensemble, device) if keep_state else {}
+        return cls(ensemble.part.places, arrays, ensemble.read_records(checkpoints), trees)
+
+
+class Judge:
+    """Finds the runs for which rounding may have decided whether `stop` fired."""
+
+    def __init__(self, driver: Driver) -> None:
+        self._driver, part = driver, driver.ensemble.part
+        device = driver.session.hardware.devices[0]
+        self._verdict = Mapper("unresolved", part.program.is_unresolved, part, device)
+
+    def unresolved(self, among: Any = True) -> np.ndarray:
+        """Over (cell, run). Nothing is compiled unless a run's flags leave a doubt."""
+        ensemble = self._driver.ensemble
+        found = among & is_in_doubt(ensemble.status, ensemble.any_coordinate)
+        for cell in np.flatnonzero(found.any(axis=1)).tolist():
+            runs = np.flatnonzero(found[cell])
+            found[cell, runs] = self._verdict(cell, ensemble.read(cell, runs))
+        return found
+
+
+def _trees(ensemble: Ensemble, device: Any) -> dict[str, Any]:
+    """The parameters and the optimizer's state, in the user's containers."""
+    part, state = ensemble.part, ensemble.read()
+    constants, params = part.program.signature.types, part.program.params
+    if params.jaxpr.eqns:  # the optimizer's answer is not simply its iterate
+        answer = Mapper("params", params, part, device)
+        cells = [answer(cell, ensemble.read(cell).run) for cell in range(len(part.places))]
+        leaves = jax.tree.map(lambda *each: np.stack(each), *cells)
+    else:
+        leaves = params(constants, state.run)
+    opt_state = part.labels.tracked.unflatten(jax.tree.leaves(state)).run.opt_state
+    return {"params": part.labels.params.unflatten(leaves), "opt_state": opt_state}
 
 
 def join(outcomes: list[Outcome], shape: tuple[int, ...]) -> dict[str, Any]:

@@ -4,17 +4,18 @@ import dataclasses
 from typing import Any
 
 from adasto.arguments import whole_number
-from adasto.engine.host.execution import Execution
+from adasto.engine.host.execution import Execution, usual_jax
 from adasto.engine.step.record import Metric, Record
 from adasto.problems.problem import Problem
 from adasto.results.result import Result
-from adasto.studies.simulate import single_part
+from adasto.studies.grid import one_cell
 from adasto.studies.study import Study
 
 _TYPICAL_RUNS = 256
 _TRAJECTORY = {"params": lambda state: state.params, **Record().metrics}
 
 
+@usual_jax()
 def replay(
     problem: Problem,
     optimizer: Any,
@@ -34,4 +35,4 @@ def replay(
     record = record or Record(_TRAJECTORY, at=range(whole_number("steps", steps, most=10**8) + 1))
     study = Study.of(steps, 1, seed, record, execution)
     study = dataclasses.replace(study, runs=range(index, index + 1), planned_runs=_TYPICAL_RUNS)
-    return study.run([single_part(problem, optimizer, stop, record)], {})
+    return study.run(one_cell(problem, optimizer, study.steps, stop, record))

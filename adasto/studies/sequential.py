@@ -8,12 +8,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from adasto.arguments import fraction, positive_number, whole_number
-from adasto.engine.host.execution import Execution
+from adasto.engine.host.execution import Execution, usual_jax
 from adasto.engine.step.record import Metric, Record
 from adasto.problems.problem import Problem
 from adasto.results.result import Result, more_runs
 from adasto.stats.estimate import Estimate
-from adasto.studies.simulate import single_part
+from adasto.studies.grid import one_cell
 from adasto.studies.study import Study
 
 _FIRST_LOOK = 1024
@@ -26,6 +26,7 @@ class Sequential(NamedTuple):
     """False if `max_runs` ran out first. The interval is valid either way."""
 
 
+@usual_jax()
 def simulate_until(
     problem: Problem,
     optimizer: Any,
@@ -53,7 +54,7 @@ def simulate_until(
     doublings = max(0, math.ceil(math.log2(most / _FIRST_LOOK)))
     sizes = [min(most, _FIRST_LOOK * 2**k) for k in range(doublings + 1)]
     each = 1 - (1 - fraction("confidence", confidence)) / len(sizes)
-    parts = [single_part(problem, optimizer, stop, record)]
+    grid = one_cell(problem, optimizer, study.steps, stop, record)
 
     def look(result: Result) -> Sequential:
         estimate = statistic(result, confidence=each)
@@ -64,9 +65,7 @@ def simulate_until(
 
     def run(start: int, stop: int) -> Result:
         planned = max(stop - start, 8 * _FIRST_LOOK)  # so that the small looks compile once
-        return dataclasses.replace(study, runs=range(start, stop), planned_runs=planned).run(
-            parts, {}
-        )
+        return dataclasses.replace(study, runs=range(start, stop), planned_runs=planned).run(grid)
 
     found = look(run(0, sizes[0]))
     for size in sizes[1:]:

@@ -2,17 +2,15 @@
 
 from typing import Any
 
-import numpy as np
-
-from adasto.engine.host.execution import Execution
+from adasto.engine.host.execution import Execution, usual_jax
 from adasto.engine.step.record import Metric, Record
-from adasto.engine.tracing.programs import program_for
 from adasto.problems.problem import Problem
 from adasto.results.result import Result
-from adasto.studies.part import Part
+from adasto.studies.grid import one_cell
 from adasto.studies.study import Study
 
 
+@usual_jax()
 def simulate(
     problem: Problem,
     optimizer: Any,
@@ -31,12 +29,4 @@ def simulate(
     step where it is true. `record=None` records nothing.
     """
     study = Study.of(steps, runs, seed, record, execution)
-    return study.run([single_part(problem, optimizer, stop, record)], {})
-
-
-def single_part(
-    problem: Problem, optimizer: Any, stop: Metric | None, record: Record | None
-) -> Part:
-    """A grid of one cell."""
-    program, digests = program_for(lambda: (problem, optimizer), {}, {}, stop, record)
-    return Part(program, digests, {}, np.zeros(1, int))
+    return study.run(one_cell(problem, optimizer, study.steps, stop, record))

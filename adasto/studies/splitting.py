@@ -2,25 +2,28 @@
 
 import copy
 import dataclasses
+import functools
 import math
 from typing import Any
 
-import jax
 import numpy as np
 
 from adasto.arguments import whole_number
+from adasto.engine.backends.once import Mapper
 from adasto.engine.host.driver import Driver
-from adasto.engine.host.ensemble import require_fit
-from adasto.engine.host.execution import Execution
-from adasto.engine.host.session import Contents
+from adasto.engine.host.execution import Execution, usual_jax
+from adasto.engine.host.snapshot import Contents, require_fit
 from adasto.engine.step.record import Metric, Record
+from adasto.engine.step.stepper import Run
 from adasto.engine.tracing.program import Program
 from adasto.problems.problem import Problem
 from adasto.random.streams import run_key
 from adasto.results.labels import with_step
+from adasto.results.status import Status
 from adasto.stats.samples import tail
 from adasto.stats.tails import Ledger, TailEstimate
-from adasto.studies.simulate import single_part
+from adasto.studies.grid import one_cell
+from adasto.studies.outcome import Judge
 from adasto.studies.study import Study
 
 _CLONE_BELOW, _HALT_AT = 0.6, 0.25
@@ -29,6 +32,7 @@ _STAGE_WORK = 2e11
 """The most work in a stage, some seconds' worth: a snapshot holds whole stages."""
 
 
+@usual_jax()
 def tail_probability(
     problem: Problem,
     optimizer: Any,
@@ -57,13 +61,13 @@ def tail_probability(
     count = int(np.clip(len(study.runs) // 5000, 10, 40)) if replicas is None else replicas
     count = whole_number("replicas", count, least=2, most=10_000)
     whole_number(f"runs, for {count} replicas,", runs, least=2 * count)
-    part = single_part(problem, optimizer, stop, None)
-    if getattr(getattr(problem.oracle, "examples", None), "steps_per_epoch", None):
+    grid = one_cell(problem, optimizer, study.steps, stop, None)
+    if not problem.oracle.properties.is_memoryless:
         raise ValueError(
             "A clone cannot finish its parent's reshuffled epoch: use reshuffle=False."
         )
     study.require_memory(
-        [part],
+        grid.parts,
         lambda states: 4 * sum(states),
         {"the curve: lower replicas or list fewer steps in `at`": 128 * count * len(checkpoints)},
     )
@@ -72,13 +76,14 @@ def tail_probability(
         "number of runs or replicas": [len(study.runs), count],
         "set of steps": checkpoints.tolist(),
     }
-    with study.session([part], settings) as session:
+    with study.session(grid, settings) as session:
         splitter = _Splitter(
-            study.driver(part, session), Ledger.empty(len(study.runs), count, checkpoints)
+            study.driver(grid.parts[0], session), Ledger.empty(len(study.runs), count, checkpoints)
         )
         session.resume(splitter.restore, lambda: splitter.committed)
         splitter.run()
-    return splitter.ledger.estimate(splitter.driver.ensemble.stuck()[0], confidence)
+        held = splitter.judge.unresolved(splitter.driver.ensemble.running)[0]
+    return splitter.ledger.estimate(held, confidence)
 
 
 @dataclasses.dataclass
@@ -91,19 +96,25 @@ class _Splitter:
     def __post_init__(self) -> None:
         # The step reached, the step of the last cloning, and the next stage's length.
         self.clock = np.array([0, 0, 1], np.int64)
+        part, device = self.driver.ensemble.part, self.driver.session.hardware.devices[0]
+        self._renewal = Mapper("renewal", functools.partial(_renewed, part.program), part, device)
+        self.judge = Judge(self.driver)
         self._commit()
 
     def run(self) -> None:
-        driver, steps = self.driver, self.driver.course.steps
+        driver, steps = self.driver, self.driver.pacing.steps
         self._roll_back()  # to what a snapshot held, if there was one
-        work = driver.program.advance.cost.work + driver.program.draw.cost.work
+        program = driver.ensemble.part.program
+        work = program.step.cost.work + program.draw.cost.work
         longest = max(8, int(_STAGE_WORK / (work * len(driver.ensemble.indices))))
         while self.clock[0] < steps:
             start, cloned, length = map(int, self.clock)
             idle = not driver.ensemble.running.any()
             end = self._stage(steps if idle else min(steps, start + min(length, longest)))
             ensemble = driver.ensemble
-            self.ledger.enter(start, end, ensemble.state.status[0], ensemble.step[0])
+            just_stopped = (ensemble.status == Status.STOPPED) & (ensemble.step > start)
+            ensemble.mark_unresolved(self.judge.unresolved(just_stopped))
+            self.ledger.enter(start, end, ensemble.status[0], ensemble.step[0])
             going = self._going()
             if 0 < going <= _CLONE_BELOW and end < steps:
                 self._clone(end)
@@ -116,7 +127,7 @@ class _Splitter:
             driver.count_progress()
 
     def restore(self, saved: Contents) -> None:
-        self._fill(self.committed[1], saved[1])
+        self._fill(self.committed[1], {"ledger/unresolved": self.ledger.unresolved} | saved[1])
 
     def _stage(self, end: int) -> int:
         """Advance to `end`, or only to the step at which three quarters have stopped."""
@@ -141,20 +152,15 @@ class _Splitter:
         return going and going / (going + len(self._ended_at()))
 
     def _clone(self, step: int) -> None:
-        driver, ensemble = self.driver, self.driver.ensemble
+        driver = self.driver
+
+        def renew(cell: int, indices: np.ndarray, runs: Run) -> Any:
+            seeds = np.broadcast_to(driver.seed, (len(indices), 2))
+            generations = np.broadcast_to(np.uint32(step), len(indices))
+            return self._renewal(cell, seeds, indices, generations, runs.opt_state)
+
         rng = np.random.default_rng([*driver.seed, step])
-        parents = self.ledger.resample(ensemble.state.status[0], rng)
-        clones = np.flatnonzero(parents != np.arange(len(parents)))
-        for array in jax.tree.leaves(ensemble.state):
-            array[0, clones] = array[0].take(parents[clones], axis=0)
-        run = ensemble.state.run
-        renewed = _renewal(driver.program)(
-            driver.seed, ensemble.indices, np.uint32(step), run.opt_state
-        )
-        for array, new in zip(
-            jax.tree.leaves((run.key, run.opt_state)), jax.tree.leaves(renewed), strict=True
-        ):
-            array[0, clones] = np.asarray(new).take(clones, axis=0)
+        driver.ensemble.clone(self.ledger.resample(driver.ensemble.status[0], rng), renew)
 
     def _arrays(self) -> dict[str, np.ndarray]:
         return self.driver.ensemble.arrays() | self.ledger.arrays() | {"clock": self.clock}
@@ -172,11 +178,9 @@ class _Splitter:
             array[...] = source[name].view(array.dtype)
 
 
-def _renewal(program: Program) -> Any:
-    """A compiled function that gives runs new keys, for the engine's noise and the optimizer's."""
-
-    def one(seed: jax.Array, index: jax.Array, generation: jax.Array, opt_state: Any) -> Any:
-        key = run_key(seed, index, generation)
-        return key, program.rekey(jax.tree.map(lambda leaf: leaf[0], opt_state), key)
-
-    return program.kernels.setdefault("renewal", jax.jit(jax.vmap(one, (None, 0, None, 1))))
+def _renewed(
+    program: Program, constants: Any, seed: Any, index: Any, step: Any, opt_state: Any
+) -> Any:
+    """A clone's own keys, for the engine's noise and the optimizer's."""
+    key = run_key(seed, index, step)
+    return key, program.rekey(constants, opt_state, key)

@@ -1,4 +1,4 @@
-"""From programs and settings to a result."""
+"""From a grid's parts and a call's settings to a result."""
 
 import dataclasses
 import functools
@@ -8,21 +8,25 @@ from typing import Any
 import numpy as np
 
 from adasto.arguments import whole_number
+from adasto.engine.backends.choice import backend_for
+from adasto.engine.backends.once import Mapper
+from adasto.engine.host import snapshot
 from adasto.engine.host.driver import Driver
 from adasto.engine.host.ensemble import Ensemble
 from adasto.engine.host.execution import Execution
-from adasto.engine.host.pacing import Course
-from adasto.engine.host.session import Contents, Session
+from adasto.engine.host.pacing import Pacing
+from adasto.engine.host.session import Session
 from adasto.engine.step.record import Record
-from adasto.engine.tracing.fingerprint import digest
-from adasto.engine.tracing.programs import release
+from adasto.engine.tracing.cells import Part
+from adasto.engine.tracing.fingerprint import digests_by_subject, whole_digest
+from adasto.jaxprs.digests import digest
 from adasto.random.streams import seed_words
 from adasto.results.labels import with_step
 from adasto.results.result import Result
 from adasto.results.versions import library_versions
 from adasto.studies import memory
+from adasto.studies.grid import TracedGrid
 from adasto.studies.outcome import Outcome, join
-from adasto.studies.part import Part
 
 
 @dataclasses.dataclass(frozen=True)
@@ -53,56 +57,62 @@ class Study:
         """The checkpoints and the last step, where the loss is always checked."""
         return with_step(self.checkpoints, self.steps)
 
-    def run(
-        self, parts: list[Part], grid: dict[str, np.ndarray], keep_state: bool = True
-    ) -> Result:
-        saving = self.execution.snapshot is not None
+    def run(self, grid: TracedGrid, keep_state: bool = True) -> Result:
+        parts, saving = grid.parts, self.execution.snapshot is not None
         if not (keep_state or saving):
-            parts = [piece for part in parts for piece in part.pieces(len(self.runs))]
+            parts = [piece for part in parts for piece in memory.pieces(part, len(self.runs))]
         self.require_memory(parts, sum if keep_state or saving else max)
-        labels = digest([str({name: values.tolist() for name, values in grid.items()})])
-        with self.session(parts, {"kind of call": "runs", "grid": labels}) as session:
+        labels = digest([str({name: values.tolist() for name, values in grid.labels.items()})])
+        with self.session(grid, {"kind of call": "runs", "grid": labels}) as session:
             drivers: Iterable[Driver] = (self.driver(part, session) for part in parts)
             held = list(drivers) if saving else []
-            session.resume(functools.partial(self._restore, held), lambda: self._contents(held))
-            outcomes, last_parts = [], {part.program: part for part in parts}
-            for part, driver in zip(parts, held or drivers, strict=True):
+            session.resume(
+                functools.partial(self._restore, grid, held),
+                functools.partial(self._contents, grid, held),
+            )
+            outcomes = []
+            for driver in held or drivers:
                 driver.finish()
-                outcomes.append(Outcome.of(driver, part.places, len(self.checkpoints), keep_state))
-                if last_parts[part.program] is part:
-                    release(part.program)
+                outcomes.append(Outcome.of(driver, len(self.checkpoints), keep_state))
         return Result(
-            **join(outcomes, tuple(map(len, grid.values()))),
+            **join(outcomes, tuple(map(len, grid.labels.values()))),
             checkpoints=self.checkpoints,
             run_indices=np.arange(self.runs.start, self.runs.stop),
-            grid=grid,
+            grid=grid.labels,
             steps=self.steps,
             seed=self.seed,
             has_stop=parts[0].program.has_stop,
             versions=library_versions(),
         )
 
-    def session(self, parts: list[Part], settings: dict[str, Any]) -> Session:
+    def session(self, grid: TracedGrid, settings: dict[str, Any]) -> Session:
         """`settings` are what a snapshot must match, besides the seed and the code."""
 
-        def identity() -> dict[str, Any]:
-            digests = [part.digests() for part in parts]
-            return {
-                "settings": settings | {"seed": self.seed, "first run": self.runs.start},
-                "code": {name: digest(each[name] for each in digests) for name in digests[0]},
-                "size": [len(self.runs), digest([self.marks])],
-            }
+        def identity() -> snapshot.Identity:
+            code = {snapshot.WHOLE_CODE: whole_digest(grid.parts)}
+            return snapshot.Identity(
+                settings | {"seed": self.seed, "first run": self.runs.start},
+                digests_by_subject(grid.source, grid.first_cell) | code,
+                all(part.is_verifiable for part in grid.parts),
+                [len(self.runs), digest([self.marks])],
+            )
 
-        runs = len(self.runs) * sum(len(part.places) for part in parts)
+        runs = len(self.runs) * sum(len(part.places) for part in grid.parts)
         return Session(self.execution, runs, identity)
 
     def driver(self, part: Part, session: Session) -> Driver:
         """A driver of the part's runs, none of them started."""
+        program, hardware = part.program, session.hardware
+        schedule: Any = program.batch_size
+        sizes = Mapper("batch sizes", lambda *args: schedule(*args)[0], part, hardware.devices[0])
         indices = np.arange(self.runs.start, self.runs.stop, dtype=np.int32)
-        ensemble = Ensemble.unborn(part.program, part.cells, indices, len(self.marks))
-        course = Course.of(part.program, part.cells, self.steps, self.marks)
         return Driver(
-            part.program, ensemble, course, seed_words(self.seed), session, self.planned_runs
+            backend_for(program, hardware, self.execution.plan),
+            Ensemble.empty(part, indices, len(self.marks)),
+            Pacing.of(program, len(part.places), sizes, self.steps, self.marks),
+            seed_words(self.seed),
+            session,
+            self.planned_runs,
         )
 
     def require_memory(
@@ -115,15 +125,11 @@ class Study:
         size = len(self.runs), self.planned_runs, len(self.marks)
         memory.require(memory.needs(parts, self.execution, *size, held) | (other or {}))
 
-    def _contents(self, drivers: list[Driver]) -> Contents:
-        arrays = {
-            f"{number}/{name}": array
-            for number, driver in enumerate(drivers)
-            for name, array in driver.ensemble.arrays().items()
-        }
+    def _contents(self, grid: TracedGrid, drivers: list[Driver]) -> snapshot.Contents:
+        arrays = snapshot.numbered([driver.ensemble.arrays() for driver in drivers], grid.places)
         return {"runs": len(self.runs), "checkpoints": self.marks.tolist()}, arrays
 
-    def _restore(self, drivers: list[Driver], saved: Contents) -> None:
+    def _restore(self, grid: TracedGrid, drivers: list[Driver], saved: snapshot.Contents) -> None:
         """The saved study may be a smaller one, with fewer runs or fewer steps."""
         notes, arrays = saved
         marks, runs = np.array(notes["checkpoints"]), notes["runs"]
@@ -132,9 +138,7 @@ class Study:
         same_horizon, known = marks[-1] == self.steps, self.marks[self.marks <= marks[-1]]
         if not np.isin(known, marks).all() or (same_horizon and len(known) != len(marks)):
             raise ValueError("it was recorded at other checkpoints")
-        for number, driver in enumerate(drivers):
-            prefix = f"{number}/"
-            own = {k.removeprefix(prefix): x for k, x in arrays.items() if k.startswith(prefix)}
+        for driver, own in zip(drivers, snapshot.by_part(arrays, grid.places), strict=True):
             driver.ensemble.restore(own, np.searchsorted(marks, known))
             if not same_horizon:
                 driver.ensemble.move_horizon(self.steps, np.setdiff1d(marks, known))

@@ -1,13 +1,12 @@
 """The assumptions on the noise, by sampling it at the start and at two points nearby."""
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.flatten_util import ravel_pytree
 
 from adasto.arguments import value_at
+from adasto.problems.oracle import of_step
 from adasto.random.streams import run_key
 from adasto.theory.finding import Finding
 from adasto.theory.flat import FlatObjective
@@ -17,16 +16,15 @@ def check(
     objective: FlatObjective, seed: np.ndarray, rng: np.random.Generator
 ) -> dict[str, Finding]:
     oracle, dim = objective.problem.oracle, objective.point.size
+    loss, declared = objective.problem.current_loss(horizon=1), oracle.properties
     draws = int(np.clip(3e7 / dim, 200, 40_000))
 
     @jax.jit
     def noise_at(x: jax.Array, first: int) -> jax.Array:
         def gradient(index: jax.Array) -> jax.Array:
             key, params, count = run_key(seed, index), objective.unravel(x), jnp.int32(0)
-            drawn = jax.tree.map(lambda pair: pair[0], oracle.draw(key, count, params))
-            return ravel_pytree(
-                oracle.observe(objective.problem.loss, params, key, count, drawn).grad
-            )[0]
+            drawn = of_step(oracle.draw(key, count, params), count)
+            return ravel_pytree(oracle.observe(loss, params, key, count, drawn).grad)[0]
 
         return (
             jax.lax.map(gradient, first + jnp.arange(draws), batch_size=200)
@@ -34,8 +32,7 @@ def check(
         )
 
     # A sampler's "true" gradient is itself a mean of so many examples.
-    examples: Any = getattr(oracle, "examples", None)
-    reference = getattr(examples, "evaluation_size", np.inf) / int(value_at(oracle.batch_size, 0))
+    reference = (declared.evaluation_size or np.inf) / int(value_at(declared.batch_size, 0))
     points = np.asarray(objective.point) + np.vstack(
         [np.zeros(dim), rng.normal(size=(2, dim)) / dim**0.5]
     )
@@ -50,7 +47,7 @@ def check(
             rows.append((np.inf, 0.0, 0.0))
     biases, indices, narrownesses = zip(*rows, strict=True)
     bias, index, narrowest = max(biases), min(indices), min(narrownesses)
-    finite_data = hasattr(examples, "data")
+    finite_data = declared.has_finite_data
     return {
         "bias": Finding(
             "the noise is centred", bias > 5, bias, f"its mean is {bias:.3g} standard errors from 0"

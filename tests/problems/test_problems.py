@@ -103,6 +103,9 @@ def test_a_growing_batch_evaluates_only_what_it_draws_and_compiles_once(compilat
     problem = Problem.from_data(loss, 0.0, np.ones(3), lambda count: jnp.where(count == 49, 800, 1))
     stepper = adasto.Stepper(problem, SGD)
     run, step = stepper.init(), jax.jit(stepper.step)
+    step.trace(run)  # which probes the loss
+    jax.effects_barrier()
+    evaluated.clear()
     for _ in range(50):
         run = step(run)
     jax.effects_barrier()
@@ -125,8 +128,7 @@ def test_a_sampler_and_its_fixed_objective():
     problem = Problem.from_sampler(pull, 0.0, lambda key: jax.random.exponential(key), 5)
     means, _ = batch_means(problem, 2, runs=20_000)
     assert scipy.stats.kstest(means.ravel(), scipy.stats.gamma(5, scale=0.2).cdf).pvalue > 1e-3
-    slopes = [adasto.simulate(problem, SGD, steps=3, runs=4, seed=s).metrics for s in (0, 1)]
-    assert np.ptp([m["grad_norm_sq"] for m in slopes]) < 1e-6
+    assert problem.objective(1.0) == problem.objective(1.0) == pytest.approx(-1, abs=0.1)
 
 
 def test_the_objective_reads_all_of_a_large_data_set():

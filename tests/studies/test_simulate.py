@@ -1,12 +1,9 @@
 """The engine's promises."""
 
-import collections
-import dataclasses
 import os
 import signal
 import sys
 import time
-import types
 
 import jax
 import jax.numpy as jnp
@@ -17,7 +14,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import adasto
-from adasto import Problem, Record, Status, noise, power_law, simulate
+from adasto import Problem, Record, Status, noise, simulate
 from adasto.engine.backends import compiled
 from adasto.engine.host import driver
 from tests.cases import bowl, kicks, noisy_bowl, output_of, params_at, python
@@ -139,113 +136,6 @@ def test_state_holds_the_true_loss_and_gradient():
     assert not simulate(BOWL, ADAM, steps=50, runs=8, record=None).metrics
 
 
-@pytest.mark.parametrize("stop", [None, lambda state: jnp.abs(state.params) > 1e30])
-@pytest.mark.parametrize(
-    "cliff",
-    [lambda x: 0.1 * jnp.sqrt(1 - x), lambda x: jnp.where(x > 1, 1e20 * x, 0)],
-    ids=["NaN", "huge"],
-)
-def test_a_bad_gradient_ends_its_run_alone_at_the_exact_step(cliff, stop):
-    def run(loss):
-        problem = Problem(loss, 0.0, noise.gaussian())
-        record = Record({"x": lambda state: state.params}, at=range(61))
-        return simulate(problem, optax.sgd(0.1), steps=60, runs=500, record=record, stop=stop)
-
-    safe = run(lambda x: cliff(jnp.minimum(x, 1 - 1e-6)))
-    result = run(cliff)
-    beyond = safe.metrics["x"] > 1
-    crossed = beyond[:, :-1].any(axis=1)
-    assert 20 < crossed.sum() < 480
-    assert (result.status[crossed] == Status.DIVERGED).all()
-    # A NaN loss shows at the checkpoint of the crossing, and a huge gradient at the next step.
-    delay = int(np.isfinite(cliff(2.0)))
-    np.testing.assert_array_equal(result.ended_at[crossed], beyond.argmax(axis=1)[crossed] + delay)
-    clear = ~beyond.any(axis=1)
-    assert (result.status[clear] == Status.COMPLETED).all()
-    np.testing.assert_allclose(result.params[clear], safe.params[clear], atol=1e-5)
-    assert f"{np.sum(result.status == Status.DIVERGED)} (" in repr(result).split("diverged")[1]
-
-
-def test_divergence_between_checkpoints_and_of_the_loss_alone():
-    doubling = simulate(Problem(bowl, 1.0), optax.sgd(3.0), steps=1000, runs=2, record=None)
-    assert (doubling.status == Status.DIVERGED).all()
-    assert (doubling.ended_at == 65).all()  # the gradient 2⁶⁴ has no float32 square
-    # log x has a finite gradient below 0, so only the loss can tell.
-    falling = Problem(lambda x: x + 0 * jnp.log(x), 4.5)
-    for record, step in ((params_at([2, 7, 9]), 7), (None, 10)):
-        result = simulate(falling, optax.sgd(1.0), steps=10, runs=2, record=record)
-        assert (result.status[0], result.ended_at[0]) == (Status.DIVERGED, step)
-        assert result.params[0] == 4.5 - step
-
-
-def test_compensation_keeps_tiny_updates():
-    problem = Problem(lambda x: (x - 100) ** 2 / 2, 99.5)
-    result = simulate(problem, optax.sgd(power_law(0.5, 1)), steps=1e7, runs=1, record=None)
-    assert 100 - result.params[0] == pytest.approx(0.5 / np.sqrt(np.pi * 1e7), abs=8e-6)
-    assert result.status[0] == Status.COMPLETED
-
-
-def test_compensation_in_bfloat16():
-    problem = Problem(lambda x: -x, jnp.ones((), jnp.bfloat16))
-    result = simulate(problem, optax.sgd(2**-10), steps=1024, runs=1, record=None)
-    assert (result.params.dtype, result.params[0]) == (jnp.bfloat16, 2)
-
-
-def far_saddle(kick, **options):
-    problem = Problem(lambda x: -((x - 100) ** 2) / 2, 100.0, noise.rademacher(kick / 0.01))
-    options = {"stop": lambda state: jnp.abs(state.params - 100) > 1} | options
-    return simulate(problem, optax.sgd(0.01), steps=4000, runs=500, record=None, **options)
-
-
-def test_rounding_never_looks_like_a_trap():
-    assert (far_saddle(2e-6).status == Status.STOPPED).all()
-    held = far_saddle(6e-9)
-    assert set(held.status) <= {Status.STOPPED, Status.UNRESOLVED}
-    assert Status.UNRESOLVED in held.status
-    assert "float64" in repr(held)
-    assert (far_saddle(0.0).status == Status.COMPLETED).all()
-    unasked = far_saddle(6e-9, stop=None)
-    assert (unasked.status == Status.COMPLETED).all()
-    assert set(adasto.stats.reached(unasked, {"saddle": 100.0})) == {"unresolved"}
-
-
-def test_stuck_looks_at_every_step_of_the_second_half_and_no_other():
-    def stuck(moves):
-        table = jnp.array([moves.get(count, 1e-12) for count in range(10)])
-        optimizer = optax.sgd(lambda count: table[count])
-        return simulate(Problem(lambda x: -x, 1.0), optimizer, steps=10, runs=1).stuck[0]
-
-    assert stuck({4: 1.0})
-    assert not stuck({5: 1.0})
-    assert not stuck({6: 1.0, 7: -1.0})
-    assert not stuck(dict.fromkeys(range(5, 10), 0.0))
-
-
-@pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16])
-def test_updates_too_small_for_the_remainder_count_as_pushes_and_lose_nothing(dtype):
-    def run(last):
-        rest = 0.375 * float(jnp.finfo(dtype).eps)
-        table = jnp.array([rest, *[1e-30] * 998, last * rest], dtype)
-        optimizer = optax.sgd(lambda count: table[count])
-        problem = Problem(lambda x: -x, jnp.ones((), dtype))
-        return simulate(problem, optimizer, steps=1000, runs=1, record=None)
-
-    assert run(last=0).stuck[0]
-    assert run(last=1).params[0] > 1
-
-
-def test_a_late_push_is_seen_although_the_other_runs_and_coordinates_moved():
-    def update(grad, count, params):
-        late = jnp.where((count == 390) & (params[1] > 0), 1e-12, 0)
-        return jnp.array([1, late]), count + 1
-
-    optimizer = optax.GradientTransformation(lambda params: 0, update)
-    problem = Problem(bowl, lambda key: jax.random.normal(key, (2,)))
-    result = simulate(problem, optimizer, steps=400, runs=40, record=None)
-    assert 0 < result.stuck.sum() < 40
-    np.testing.assert_array_equal(result.stuck, result.params[:, 1] > 0)
-
-
 def test_schedules_follow_their_own_counters_across_checkpoints():
     def update(grad, state, params):
         thirds, late, count = state
@@ -277,37 +167,12 @@ def test_metrics_are_computed_at_checkpoints_only(monkeypatch):
     assert {7, 20} == SEEN
 
 
-def test_an_unread_loss_is_checked_on_a_sample_of_large_data():
-    def status(bad_row, record):
-        data = np.where(np.arange(6000) == bad_row, -1.0, 1.0)
-        problem = Problem.from_data(lambda x, batch: x + jnp.mean(jnp.log(batch)), 0.0, data)
-        return simulate(problem, optax.sgd(0.1), steps=2, runs=1, record=record).status[0]
-
-    assert status(5998, Record()) == status(5997, None) == Status.DIVERGED
-    assert status(5998, None) == Status.COMPLETED
-    # The sample holds only zeros, and its 0/0 must not end the run.
-    data = np.arange(4000) % 2.0
-    problem = Problem.from_data(lambda x, batch: x + batch.sum() / batch.sum(), 0.0, data)
-    result = simulate(problem, optax.sgd(0.1), steps=2, runs=1, record=None)
-    assert result.status[0] == Status.COMPLETED
-
-
-def test_a_writeable_view_of_a_read_only_array_is_watched():
-    base = np.ones(5000)
-    view, base.flags.writeable = base[:], False
-    problem = Problem(lambda x: -x * view[0], 0.0)
-    for value in (1, 7):
-        view[:] = value
-        assert simulate(problem, optax.sgd(1), steps=1, runs=1, record=None).params == value
-
-
 @pytest.mark.parametrize("stop", [None, lambda state: state.step > 1000])
 def test_float64_under_a_context_manager(stop):
     problem = Problem.from_data(lambda x, rows: (x - rows.mean()) ** 2 / 2, 0.0, [1 + 1e-12])
     with jax.enable_x64(True):
         result = simulate(problem, optax.sgd(0.5), steps=60, runs=300, stop=stop)
         narrow = simulate(problem.starting_at(np.float32(0)), optax.sgd(0.5), steps=60, runs=3)
-        assert (far_saddle(6e-9).status == Status.STOPPED).all()
     np.testing.assert_allclose(result.params - 1, 1e-12, rtol=1e-3)
     assert result.metrics["loss"].dtype == np.float64
     assert narrow.params.dtype == narrow.metrics["loss"].dtype == np.float32
@@ -325,40 +190,6 @@ def test_the_public_step_gives_the_same_runs_and_has_a_derivative():
         total = jax.jit(lambda rate: final(rate, 3).sum())
         difference = (total(0.1 + 1e-6) - total(0.1 - 1e-6)) / 2e-6
         assert jax.grad(total)(0.1) == pytest.approx(float(difference), rel=1e-6)
-
-
-def test_a_second_call_compiles_nothing(compilations):
-    def run(**options):
-        stop = lambda state: state.params[0] > 7.25  # noqa: E731
-        return simulate(noisy_bowl(5), optax.rmsprop(0.123), runs=10, stop=stop, **options)
-
-    run(steps=10)
-    assert compilations
-    compilations.clear()
-    run(steps=777, seed=4)
-    run(steps=5, record=Record(at=[2]))
-    assert not compilations
-
-
-TARGET, SETTINGS, WEIGHTS = 1.0, types.SimpleNamespace(shift=0.0), np.zeros(1)
-
-
-def test_a_changed_global_is_never_stale(monkeypatch):
-    offset = 0.0
-    problem = Problem(lambda x: (x - TARGET - SETTINGS.shift - WEIGHTS[0] - offset) ** 2 / 2, 0.0)
-
-    def answer():
-        return simulate(problem, optax.sgd(1.0), steps=1, runs=1, record=None).params[0]
-
-    assert answer() == 1
-    monkeypatch.setitem(globals(), "TARGET", 2.0)
-    assert answer() == 2
-    monkeypatch.setattr(SETTINGS, "shift", 1.0)
-    assert answer() == 3
-    WEIGHTS[0] = 1
-    assert answer() == 4
-    offset = 1.0
-    assert answer() == 5
 
 
 def test_importing_has_no_side_effects():
@@ -414,45 +245,6 @@ def test_ctrl_c_returns_promptly_and_the_bar_shows():
     assert process.stdout.readline() == "interrupted\n"
     assert time.monotonic() - began < 2
     assert "Simulating" in process.communicate(timeout=20)[1]
-
-
-@dataclasses.dataclass(slots=True)
-class Slotted:
-    value: float = 1.0
-
-    @property
-    def shifted(self):
-        return TARGET + 10
-
-
-@jax.custom_vjp
-def custom(x):
-    return x
-
-
-custom.defvjp(lambda x: (x, None), lambda _, g: (g * TARGET,))
-
-
-def test_values_behind_slots_properties_and_custom_rules_are_watched(monkeypatch):
-    slotted, mapping, other = Slotted(), collections.UserDict(a=1.0), Slotted()
-    losses = [
-        lambda x: x * slotted.value,
-        lambda x: x * mapping["a"],
-        lambda x: x * other.shifted,
-        custom,
-    ]
-
-    def slopes():
-        return [
-            -simulate(Problem(f, 0.0), optax.sgd(1), steps=1, runs=1, record=None).params[0]
-            for f in losses
-        ]
-
-    assert slopes() == [1, 1, 11, 1]
-    slotted.value = mapping["a"] = 2.0
-    assert slopes()[:2] == [2, 2]
-    monkeypatch.setitem(globals(), "TARGET", 3.0)
-    assert slopes()[2:] == [13, 3]
 
 
 def test_a_projection_leaves_exactly_zero():

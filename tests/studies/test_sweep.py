@@ -8,7 +8,7 @@ import pytest
 
 import adasto
 from adasto import Problem, Record, Status, landscapes, noise, simulate, sweep
-from adasto.studies import memory, part
+from adasto.studies import memory
 from tests.cases import assert_same_result, bowl, noisy_bowl
 
 SIZE = {"steps": 70, "runs": 9, "seed": 3}
@@ -87,13 +87,13 @@ def test_a_large_grid_goes_in_pieces(monkeypatch):
 
     grid = {"rate": np.linspace(0.01, 1, 75)}
     whole = sweep(build, grid, **SIZE)
-    monkeypatch.setattr(part, "_PIECE_BYTES", 9 * 35 * 10)
+    monkeypatch.setattr(memory, "_PIECE_BYTES", 9 * 35 * 10)
     pieces = sweep(build, grid, **SIZE, keep_state=False)
     np.testing.assert_array_equal(pieces.metrics["loss"], whole.metrics["loss"])
     with pytest.raises(ValueError, match="keep_state=False"):
         _ = pieces.params
 
-    monkeypatch.setattr(part, "_PIECE_BYTES", 2**22)
+    monkeypatch.setattr(memory, "_PIECE_BYTES", 2**22)
     monkeypatch.setattr(memory, "available_bytes", lambda: 40e6)
     wide = {
         "build": lambda rate: (noisy_bowl(1000), optax.sgd(rate)),
@@ -107,13 +107,12 @@ def test_a_large_grid_goes_in_pieces(monkeypatch):
 
 
 def test_objects_by_label_and_floats_that_python_must_see():
-    def build(method, rate):
-        return noisy_bowl(), method({0.1: 0.1, 0.7: 0.5}[rate])
+    def build(kind, rate):
+        return noisy_bowl(), kind({0.1: 0.1, 0.7: 0.5}[rate])
 
-    with pytest.warns(UserWarning, match="compiled on its own"):
-        result = sweep(build, {"method": {"plain": optax.sgd}, "rate": [0.1, 0.7]}, **SIZE)
+    result = sweep(build, {"kind": {"plain": optax.sgd}, "rate": [0.1, 0.7]}, **SIZE)
     assert_same_result(
-        result.cell(method="plain", rate=0.7), simulate(noisy_bowl(), optax.sgd(0.5), **SIZE)
+        result.cell(kind="plain", rate=0.7), simulate(noisy_bowl(), optax.sgd(0.5), **SIZE)
     )
 
 

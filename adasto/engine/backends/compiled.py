@@ -1,80 +1,134 @@
-"""Kernels compiled ahead of time, so that worker threads only call them."""
+"""A back end's pure functions, sharded and compiled ahead of time."""
 
-import dataclasses
-from collections.abc import Callable, Iterator
-from concurrent.futures import Executor, Future
-from typing import Any
+import functools
+from collections.abc import Callable, Hashable
+from typing import Any, NamedTuple, Protocol
 
 import jax
-import jax.core
 import numpy as np
 
-from adasto.engine.backends.tuned.kernel import Kernel, route
-from adasto.jaxprs.traced import trace
+from adasto.engine.backends.protocol import Background, BlockShape, route
+from adasto.engine.step.tracked import Tracked
+from adasto.engine.tracing.program import Program
+from adasto.jaxprs.cache import cached, compiled_bytes
+from adasto.jaxprs.compiling import compile_with
+from adasto.jaxprs.traced import among_zeros, trace, without_dead_code
 
-_LARGE_CONSTANT = 4096
 _FIRST_CALL_WORK = 1e7
 
 
-@dataclasses.dataclass
-class Executable:
-    """A function that is being compiled in the background, and the data it closes over."""
+class Form(NamedTuple):
+    """One of a study's tables, laid out as a kernel reads it."""
 
-    compiled: Future[Any]
-    constants: list[jax.Array]
+    table: int
+    type: jax.ShapeDtypeStruct
+    make: Callable[[Any], Any] | None = None
 
-    def __call__(self, *args: Any) -> Any:
-        return self.compiled.result()(self.constants, *args)
+
+class BlockFunctions(Protocol):
+    """The `start` and `advance` of a kernel, for one device. They take an array for each form."""
+
+    @property
+    def program(self) -> Program: ...
+    @property
+    def shape(self) -> BlockShape: ...
+    @property
+    def guarded(self) -> bool: ...
+    @property
+    def forms(self) -> list[Form]: ...
+    def start(self, forms: list[Any], settings: Any, seed: Any, indices: Any) -> Tracked: ...
+    def advance(self, forms: list[Any], settings: Any, block: Tracked, route: Any) -> Any: ...
+
+
+class Jitted(NamedTuple):
+    """A function for all the devices. Its first argument holds only the forms that it reads."""
+
+    function: Any
+    args: tuple[Any, ...]
+    forms: list[int]
 
 
 class CompiledKernel:
-    """A kernel on some devices. Tracing happens here, under the caller's JAX configuration."""
+    """It holds code alone, so later studies with other data can use it."""
 
-    def __init__(self, kernel: Kernel, devices: tuple[Any, ...], background: Executor) -> None:
-        self.plan, self.guarded = kernel.plan, kernel.guarded
+    def __init__(
+        self, functions: BlockFunctions, mesh: Any, options: dict[str, Any], background: Background
+    ) -> None:
+        program, self.shape, self.guarded = functions.program, functions.shape, functions.guarded
+        self.step_work = program.step.cost.work + program.draw.cost.work // 2
+        self.stride = _FIRST_CALL_WORK / (self.step_work * self.shape.cells * self.shape.width)
+        self._forms, self._everywhere = functions.forms, jax.NamedSharding(mesh, jax.P())
+        both = jitted(functions, mesh)
+        self._reads = [each.forms for each in both]
+        traced = [each.function.trace(*each.args) for each in both]
+        self.bytes = sum(compiled_bytes(each.jaxpr) for each in traced)
+        jobs = [functools.partial(compile_with, each.lower(), options) for each in traced]
+        self._start, self._advance = background(jobs)
+
+    def place(self, tables: list[Any]) -> Any:
+        def placed(form: Form) -> jax.Array:
+            table = tables[form.table]
+            return jax.device_put(form.make(table) if form.make else table, self._everywhere)
+
+        arrays = {k: placed(self._forms[k]) for k in set().union(*self._reads)}
+        return [[arrays[k] for k in reads] for reads in self._reads]
+
+    def start(self, tables: Any, settings: np.ndarray, seed: Any, indices: np.ndarray) -> Tracked:
+        return self._start(tables[0], settings, seed, indices)
+
+    def advance(self, tables: Any, settings: np.ndarray, block: Tracked, route: np.ndarray) -> Any:
+        return self._advance(tables[1], settings, block, route)
+
+
+def kernel_of(
+    functions: BlockFunctions,
+    choices: Hashable,
+    devices: tuple[Any, ...],
+    options: dict[str, Any],
+    background: Background,
+) -> CompiledKernel:
+    """From the cache, if the same code was compiled with the same `choices`."""
+
+    def make() -> tuple[CompiledKernel, int]:
         mesh = jax.sharding.Mesh(list(devices), "run")
-        self.start, self.advance = (
-            Executable(background.submit(function.lower(*args).compile), args[0])
-            for function, args in jitted(kernel, mesh, _options(devices[0].platform))
-        )
-        program = kernel.program
-        self.step_work = program.advance.cost.work + program.draw.cost.work // 2
-        self.stride = _FIRST_CALL_WORK / (self.step_work * self.plan.cells * self.plan.layout.width)
-        """The effort to ask of one call, in steps of one tile. The driver sets it by the clock."""
+        kernel = CompiledKernel(functions, mesh, options, background)
+        return kernel, kernel.bytes
+
+    return cached(functions.program.key, (type(functions), choices, devices), make)
 
 
-def jitted(
-    kernel: Kernel, mesh: Any, options: dict[str, Any]
-) -> Iterator[tuple[Any, tuple[Any, ...]]]:
-    """The kernel's `start` and `advance` with runs sharded over the mesh, and their arguments."""
-    plan, program = kernel.plan, kernel.program
-    shape = (plan.cells, plan.layout.width * plan.tiles)
-    cells = jax.tree.map(lambda x: jax.ShapeDtypeStruct(shape[:1], x.dtype), program.cell_type)
-    block = jax.tree.map(lambda x: jax.ShapeDtypeStruct(shape + x.shape, x.dtype), program.types)
-    seed, indices = np.zeros(2, np.uint32), np.zeros(shape[1], np.int32)
-    orders = route(plan, 0, 0, 0, np.zeros(0))
-    yield _sharded(kernel.start, (cells, seed, indices), (None, None, 0), mesh, options)
-    yield _sharded(kernel.advance, (cells, block, orders), (None, 1, None), mesh, options)
+def as_they_are(program: Program) -> list[Form]:
+    return [Form(*each) for each in enumerate(program.signature.tables)]
+
+
+def jitted(functions: BlockFunctions, mesh: Any) -> tuple[Jitted, Jitted]:
+    """`start` and `advance`, with the runs sharded over the mesh."""
+    shape, program = functions.shape, functions.program
+    axes, row = (shape.cells, shape.width * shape.tiles), program.signature.row
+    forms = [form.type for form in functions.forms]
+    settings = jax.ShapeDtypeStruct((shape.cells, row.size), row.dtype)
+    block = jax.tree.map(lambda x: jax.ShapeDtypeStruct(axes + x.shape, x.dtype), program.types)
+    seed, indices = np.zeros(2, np.uint32), np.zeros(axes[1], np.int32)
+    marks = route(shape.slots, 0, 0, 0, np.zeros(0))
+    return (
+        _sharded(functions.start, forms, (settings, seed, indices), (None, None, 0), mesh),
+        _sharded(functions.advance, forms, (settings, block, marks), (None, 1, None), mesh),
+    )
 
 
 def _sharded(
     function: Callable[..., Any],
+    forms: list[Any],
     args: tuple[Any, ...],
     run_axes: tuple[int | None, ...],
     mesh: Any,
-    options: dict[str, Any],
-) -> tuple[Any, tuple[Any, ...]]:
-    """`function` takes one device's share. Its large constants become a first argument."""
-    traced = trace(function, *args)
-    consts = traced.jaxpr.consts
-    # As arguments, data sets are not copied into the program, where XLA would try to fold them.
-    large = [k for k, const in enumerate(consts) if np.size(const) >= _LARGE_CONSTANT]
+) -> Jitted:
+    """`function` takes one device's share."""
+    traced, is_read = without_dead_code(trace(function, forms, *args))
+    read = [k for k in range(len(forms)) if is_read[k]]
 
-    def call(constants: list[jax.Array], *args: Any) -> Any:
-        given = dict(zip(large, constants, strict=True))
-        filled = [given.get(k, const) for k, const in enumerate(consts)]
-        flat = jax.core.eval_jaxpr(traced.jaxpr, filled, *jax.tree.leaves(args))
-        return jax.tree.structure(traced.output).unflatten(flat)
+    def call(arrays: list[jax.Array], *args: Any) -> Any:
+        return traced(among_zeros(forms, read, arrays), *args)
 
     def whole(arg: Any, axis: int | None) -> Any:
         def widen(x: Any) -> jax.ShapeDtypeStruct:
@@ -84,33 +138,14 @@ def _sharded(
         return jax.tree.map(widen, arg)
 
     specs = tuple(jax.P() if k is None else jax.P(*[None] * k, "run") for k in (None, *run_axes))
-    shardings = tuple(jax.NamedSharding(mesh, spec) for spec in specs)
     spread = jax.shard_map(
         call, mesh=mesh, in_specs=specs, out_specs=jax.P(None, "run"), check_vma=False
     )
-    constants = jax.device_put([consts[k] for k in large], shardings[0])
-    return (
-        jax.jit(
-            spread if mesh.size > 1 else call,
-            in_shardings=shardings,
-            out_shardings=jax.NamedSharding(mesh, jax.P(None, "run")),
-            compiler_options=options,
-        ),
-        (constants, *map(whole, args, run_axes, strict=True)),
+    function = jax.jit(
+        spread if mesh.size > 1 else call,
+        in_shardings=tuple(jax.NamedSharding(mesh, spec) for spec in specs),
+        out_shardings=jax.NamedSharding(mesh, jax.P(None, "run")),
     )
-
-
-def _options(platform: str) -> dict[str, Any]:
-    if platform != "cpu":
-        return {}
-    return {
-        "xla_cpu_prefer_vector_width": 512,
-        # At level 3 LLVM unrolls short loops, and then fails to vectorise them.
-        "xla_backend_optimization_level": 2,
-        # The library's sums cost more to call than short ones take.
-        "xla_cpu_experimental_ynn_fusion_type": (
-            "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT,LIBRARY_FUSION_TYPE_INDIVIDUAL_CONVOLUTION"
-        ),
-        # Approximate roots would make a run's last bits depend on its place in a tile.
-        "xla_cpu_enable_platform_dependent_math": False,
-    }
+    return Jitted(
+        function, ([forms[k] for k in read], *map(whole, args, run_axes, strict=True)), read
+    )

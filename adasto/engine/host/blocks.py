@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from adasto.engine.backends.tuned.plan import Plan, even_share
+from adasto.engine.backends.protocol import BlockShape, even_share
 
 
 class Block(NamedTuple):
@@ -30,6 +30,8 @@ class Block(NamedTuple):
         """A copy in a kernel's shape. Repeats of real runs fill it, and their results go unused."""
         cells, runs = np.resize(self.cells, shape[0]), np.resize(self.runs, shape[1])
         if shape[0] == 1:
+            # An inactive run may not have started, and its zeros could make the user's code raise.
+            runs = np.where(np.resize(self.active, shape[1]), runs, self.runs[self.active.argmax()])
             return jax.tree.map(lambda array: array[cells[0]].take(runs, axis=0)[None], tree)
         return jax.tree.map(lambda array: array[cells[:, None], runs], tree)
 
@@ -48,15 +50,15 @@ class Block(NamedTuple):
             array[target] = np.asarray(value)[source]
 
 
-def cover(members: np.ndarray, plan: Plan, threads: int) -> Iterator[Block]:
+def cover(members: np.ndarray, shape: BlockShape, threads: int) -> Iterator[Block]:
     """Cover some runs with full tiles, in blocks that the threads can share evenly."""
-    groups = range(0, len(members), plan.cells)
-    width, sharers = plan.layout.width * plan.devices, math.ceil(threads / len(groups))
+    groups = range(0, len(members), shape.cells)
+    width, sharers = shape.width * shape.devices, math.ceil(threads / len(groups))
     for first in groups:
-        cells = np.arange(first, min(first + plan.cells, len(members)))
-        active = members[first : first + plan.cells]
+        cells = np.arange(first, min(first + shape.cells, len(members)))
+        active = members[first : first + shape.cells]
         runs = np.flatnonzero(active.any(axis=0))
-        size = width * even_share(max(1, math.ceil(len(runs) / width)), plan.tiles, sharers)
+        size = width * even_share(max(1, math.ceil(len(runs) / width)), shape.tiles, sharers)
         for start in range(0, len(runs), size):
             some = runs[start : start + size]
-            yield Block(cells, some, active[:, some])
+            yield Block(cells, some, active.take(some, axis=1))

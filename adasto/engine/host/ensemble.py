@@ -1,73 +1,118 @@
 """The runs of some cells, held on the host between calls to the device."""
 
 import dataclasses
+from collections.abc import Callable
 from typing import Any
 
 import jax
 import numpy as np
 
-from adasto.engine.step.tracked import MOVED, PUSHED, RUNNING, Tracked
+from adasto.engine.host.snapshot import require_fit
+from adasto.engine.step import motion
+from adasto.engine.step.stepper import Run
+from adasto.engine.step.tracked import RUNNING, Tracked
+from adasto.engine.tracing.cells import Part
 from adasto.engine.tracing.program import Program
 from adasto.pytrees import tree_bytes
 from adasto.results.status import Status
 
-UNBORN = -1
+NOT_STARTED = -1
 """The step of a run that has not been started."""
-_UNWATCHED = 4
-"""A motion flag: something happened before a study was extended, perhaps in its new second half."""
 
 
 @dataclasses.dataclass
 class Ensemble:
-    """NumPy arrays that lead with the axes (cell, run). Each run is at a step of its own."""
+    """NumPy arrays that lead with the axes (cell, run). Each run is at a step of its own.
 
-    cells: dict[str, np.ndarray]
+    Only the driver touches them. Studies `read`, `clone` and `keep` runs.
+    """
+
+    part: Part
     indices: np.ndarray
     state: Tracked
-    records: dict[str, np.ndarray]
+    records: list[np.ndarray]
     suspect: np.ndarray
-    """Runs that diverged somewhere past their step, which the guarded kernel must find."""
+    """Runs that diverged somewhere past their step, which a guarded kernel must find."""
     goal: np.ndarray
     """The end of a run's latest round, over a last axis of (unguarded, guarded)."""
 
     @classmethod
-    def unborn(
-        cls, program: Program, cells: dict[str, np.ndarray], indices: np.ndarray, checkpoints: int
-    ) -> Ensemble:
-        shape = (count_cells(cells), len(indices))
+    def empty(cls, part: Part, indices: np.ndarray, checkpoints: int) -> Ensemble:
+        """The runs of these indices, none of them started."""
+        shape = (len(part.places), len(indices))
 
         def zeros(types: Any, *extra: int) -> Any:
             return jax.tree.map(lambda x: np.zeros((*shape, *extra, *x.shape), x.dtype), types)
 
-        state = zeros(program.types)
-        state.run.step[...] = UNBORN
-        records = {name: zeros(like, checkpoints) for name, like in program.columns.items()}
-        return cls(
-            cells,
-            indices,
-            state,
-            records,
-            np.zeros(shape, bool),
-            np.full((*shape, 2), UNBORN, np.int32),
-        )
+        state, records = zeros(part.program.types), zeros(part.program.columns, checkpoints)
+        state.run.step[...] = NOT_STARTED
+        goal = np.full((*shape, 2), NOT_STARTED, np.int32)
+        return cls(part, indices, state, records, np.zeros(shape, bool), goal)
 
     @property
     def step(self) -> np.ndarray:
         return self.state.run.step
 
     @property
+    def status(self) -> np.ndarray:
+        return self.state.status
+
+    @property
     def running(self) -> np.ndarray:
         return self.state.status == RUNNING
 
+    def read(self, cell: Any = slice(None), runs: Any = slice(None)) -> Tracked:
+        """The state of some runs, by default of all. Slices give views, and indices copies."""
+        return jax.tree.map(lambda array: array[cell, runs], self.state)
+
+    def read_records(self, checkpoints: int) -> dict[str, np.ndarray]:
+        """What was recorded at the first so many checkpoints, by name."""
+        columns = self.part.labels.columns
+        return {name: self.records[place][:, :, :checkpoints] for name, place in columns.items()}
+
+    def clone(self, parents: np.ndarray, renew: Callable[[int, np.ndarray, Run], Any]) -> None:
+        """Make each run a copy of its parent, unless that is itself, in every cell.
+
+        `renew(cell, indices, runs)` gives the copies their own keys and optimizer states. A run
+        has the same key in all cells, since they share its noise.
+        """
+        clones = np.flatnonzero(parents != np.arange(len(parents)))
+        for array in jax.tree.leaves((self.state, self.records, self.suspect)):
+            array[:, clones] = array.take(parents[clones], axis=1)
+        own = jax.tree.leaves((self.state.run.key, self.state.run.opt_state))
+        for cell in range(len(self.step)) if len(clones) else ():
+            renewed = renew(cell, self.indices[clones], self.read(cell, clones).run)
+            for array, new in zip(own, jax.tree.leaves(renewed), strict=True):
+                array[cell, clones] = new
+
+    def keep(self, cells: Any = slice(None), runs: Any = slice(None)) -> Ensemble:
+        """An ensemble of only some cells and runs, which go on from where they are."""
+        arrays = self.state, self.records, self.suspect, self.goal
+        kept = jax.tree.map(lambda array: array[cells][:, runs].copy(), arrays)
+        return Ensemble(self.part.keep(cells), self.indices[runs], *kept)
+
+    def mark_unresolved(self, runs: np.ndarray) -> None:
+        self.state.status[runs] = Status.UNRESOLVED
+
     def stuck(self) -> np.ndarray:
         """Live runs with a coordinate that was pushed and never moved."""
-        return self.running & self._any_coordinate(lambda flags: flags == PUSHED)
+        return self.running & self.any_coordinate(motion.is_stuck)
+
+    def any_coordinate(self, test: Callable[[np.ndarray], np.ndarray]) -> np.ndarray:
+        """Whether the motion flags of any coordinate of a run pass a test."""
+        found = np.zeros(self.step.shape, bool)
+        for flags in self.state.motion:
+            hits = test(flags)
+            if hits.any():
+                found |= hits.reshape(*found.shape, -1).any(axis=-1)
+        return found
 
     def arrays(self) -> dict[str, np.ndarray]:
         """All that changes, under the names that a snapshot uses."""
-        leaves = jax.tree.leaves_with_path(self.state)
+        labels = self.part.labels
+        leaves = jax.tree.leaves_with_path(labels.tracked.unflatten(jax.tree.leaves(self.state)))
         state = {f"state{jax.tree_util.keystr(path)}": leaf for path, leaf in leaves}
-        records = {f"records/{name}": values for name, values in self.records.items()}
+        records = {f"records/{name}": self.records[k] for name, k in labels.columns.items()}
         return records | state | {"suspect": self.suspect, "goal": self.goal}
 
     def restore(self, saved: dict[str, np.ndarray], columns: np.ndarray) -> None:
@@ -82,51 +127,23 @@ class Ensemble:
     def move_horizon(self, steps: int, dropped: np.ndarray) -> None:
         """Prepare restored runs for a longer study, which lacks the `dropped` checkpoints."""
         late = self.step > steps // 2
-        for flags in jax.tree.leaves(self.state.motion):
-            flags[~late] = 0
-            flags[flags != 0] = _UNWATCHED
+        for flags in self.state.motion:
+            seen = (flags & motion.SECOND_HALF != 0) & late.reshape(
+                late.shape + (1,) * (flags.ndim - 2)
+            )
+            flags &= ~motion.SECOND_HALF
+            flags[seen] |= motion.UNWATCHED
         # The loss may have ended these at a step where the longer study does not look at it.
-        self.restart((self.state.status == Status.DIVERGED) & np.isin(self.step, dropped))
+        self._restart((self.status == Status.DIVERGED) & np.isin(self.step, dropped))
 
     def restart_unwatched(self) -> None:
         """Repeat the extended runs whose new steps leave open whether they are stuck."""
-        self.restart(
-            self.running & self._any_coordinate(lambda x: x & (_UNWATCHED | MOVED) == _UNWATCHED)
-        )
+        both = motion.UNWATCHED | motion.MOVED
+        self._restart(self.running & self.any_coordinate(lambda x: x & both == motion.UNWATCHED))
 
-    def restart(self, runs: np.ndarray) -> None:
-        self.step[runs], self.state.status[runs], self.suspect[runs] = UNBORN, RUNNING, False
-        self.goal[runs] = UNBORN
-
-    def _any_coordinate(self, test: Any) -> np.ndarray:
-        """Whether the motion flags of any coordinate of a run pass a test."""
-        found = np.zeros(self.step.shape, bool)
-        for flags in jax.tree.leaves(self.state.motion):
-            hits = test(flags)
-            if hits.any():
-                found |= hits.reshape(*found.shape, -1).any(axis=-1)
-        return found
-
-
-def require_fit(arrays: dict[str, np.ndarray], saved: dict[str, np.ndarray], leading: int) -> None:
-    """Raise unless saved arrays have our names, and our types past the `leading` axes."""
-
-    def types(named: dict[str, np.ndarray]) -> dict[str, Any]:
-        return {
-            name: (
-                x.itemsize,
-                x.shape[leading if name.startswith("records/") else min(leading, 2) :],
-            )
-            for name, x in named.items()
-        }
-
-    if types(arrays) != types(saved):
-        raise ValueError("its arrays have other shapes or another precision")
-
-
-def count_cells(cells: dict[str, np.ndarray]) -> int:
-    """With no traced axis there is one cell."""
-    return len(next(iter(cells.values()), [None]))
+    def _restart(self, runs: np.ndarray) -> None:
+        self.step[runs], self.status[runs], self.suspect[runs] = NOT_STARTED, RUNNING, False
+        self.goal[runs] = NOT_STARTED
 
 
 def bytes_per_run(program: Program, checkpoints: int) -> tuple[int, int]:

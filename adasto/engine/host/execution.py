@@ -1,26 +1,15 @@
 """How to run a study. Nothing here changes what is computed."""
 
+import contextlib
 import dataclasses
 import os
+from collections.abc import Iterator
 from typing import Any, Literal
 
 import jax
 
+from adasto.engine.backends.protocol import Hardware
 from adasto.engine.host.cluster import Cluster
-
-
-@dataclasses.dataclass(frozen=True)
-class Placement:
-    """The devices of this process that a study uses, and how it feeds them."""
-
-    devices: tuple[Any, ...]
-    cpu_plan: bool
-    cluster: Cluster
-
-    @property
-    def threads(self) -> int:
-        """Blocks in flight at once. An accelerator takes one, and the CPU one per core."""
-        return max(1, cores() // len(self.devices)) if self.cpu_plan else 1
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -35,16 +24,20 @@ class Execution:
     """A file that keeps the progress. The same call resumes it, and a larger one extends it."""
     check_snapshot: bool = True
     """Whether a snapshot must match the traced code, which an upgrade of a library can change."""
-    plan: Literal["cpu", "accelerator"] | None = None
-    """How blocks are shaped. None: to suit the devices. Either plan runs on any device."""
+    plan: Literal["cpu", "accelerator", "plain"] | None = None
+    """How runs are batched. None: tuned to the devices. "plain" is `jax.vmap` of the step and
+    nothing clever, which is several times slower. Every plan runs on any device."""
 
     def __post_init__(self) -> None:
-        if self.plan not in (None, "cpu", "accelerator"):
-            raise ValueError(f'plan must be "cpu", "accelerator" or None, not {self.plan!r}.')
+        if self.plan not in (None, "cpu", "accelerator", "plain"):
+            raise ValueError(
+                f'plan must be "cpu", "accelerator", "plain" or None, not {self.plan!r}.'
+            )
         if not isinstance(self.snapshot, str | os.PathLike | None):
             raise TypeError(f"snapshot must be a path, not {self.snapshot!r}.")
 
-    def placement(self) -> Placement:
+    def placement(self) -> tuple[Hardware, Cluster]:
+        """The devices of this process, and its place among the others."""
         devices = _devices(self.devices)
         local = tuple(x for x in devices if x.process_index == jax.process_index())
         processes = len({device.process_index for device in devices})
@@ -53,8 +46,38 @@ class Execution:
                 "devices must be of one kind, and belong to this process alone or to all "
                 f"processes: {list(devices)}."
             )
-        cpu_plan = local[0].platform == "cpu" if self.plan is None else self.plan == "cpu"
-        return Placement(local, cpu_plan, Cluster(jax.process_index() % processes, processes))
+        # An accelerator takes one block at a time, and the CPU one per core.
+        per_core = local[0].platform == "cpu" and self.plan != "accelerator"
+        threads = max(1, cores() // len(local)) if per_core else 1
+        return Hardware(local, threads, processes), Cluster(
+            jax.process_index() % processes, processes
+        )
+
+
+@contextlib.contextmanager
+def usual_jax() -> Iterator[None]:
+    """Set aside, in this thread, the JAX options under which a study cannot run.
+
+    A study compiles, shards over its own mesh, moves arrays freely, and takes NaN as an outcome.
+    """
+    try:
+        no_mesh = jax.set_mesh(None)
+    except ValueError:  # JAX allows it only outside its transformations
+        raise TypeError(
+            "A study runs on the host, so it cannot be called under jit, vmap or grad. "
+            "Use adasto.Stepper there."
+        ) from None
+    with (
+        no_mesh,
+        jax.disable_jit(False),
+        jax.debug_nans(False),
+        jax.debug_infs(False),
+        jax.debug_key_reuse(False),
+        jax.check_tracer_leaks(False),
+        jax.numpy_dtype_promotion("standard"),
+        jax.transfer_guard("allow"),
+    ):
+        yield
 
 
 def cores() -> int:

@@ -1,24 +1,23 @@
 """What lies ahead of a run: the horizon, the checkpoints, and the cost of getting to them."""
 
 import dataclasses
-import functools
-from typing import Any
+from collections.abc import Callable
 
-import jax
 import numpy as np
 
-from adasto.engine.host.ensemble import count_cells
 from adasto.engine.tracing.program import Program
-from adasto.jaxprs.traced import Traced
 from adasto.random.streams import MAX_INDEX
 from adasto.results.labels import with_step
 
 _COUNTS_AT_ONCE = 2**14
 
+type BatchSizes = Callable[[int, np.ndarray], np.ndarray]
+"""From a cell's number and some counts, its schedule's values there."""
+
 
 @dataclasses.dataclass(frozen=True)
-class Course:
-    """Effort is counted in first steps, and known at the `knots`. It paces the driver."""
+class Pacing:
+    """`effort` is the estimated cumulative cost, tabulated at `knots`. The first step costs 1."""
 
     steps: int
     checkpoints: np.ndarray
@@ -29,20 +28,20 @@ class Course:
 
     @classmethod
     def of(
-        cls, program: Program, cells: dict[str, np.ndarray], steps: int, checkpoints: np.ndarray
-    ) -> Course:
+        cls, program: Program, cells: int, sizes: BatchSizes, steps: int, checkpoints: np.ndarray
+    ) -> Pacing:
         if isinstance(program.batch_size, int):
             knots = with_step(checkpoints, 0)
-            samples = np.broadcast_to(knots * program.batch_size, (count_cells(cells), len(knots)))
+            samples = np.broadcast_to(knots * program.batch_size, (cells, len(knots)))
             effort = knots
         else:
             even = np.linspace(0, steps, 1025).astype(np.int64)
             knots = np.union1d(
                 np.union1d(even, checkpoints), np.geomspace(1, steps).astype(np.int64)
             )
-            samples = _cumulative_samples(program.batch_size, cells, knots)
+            samples = _cumulative_samples(sizes, cells, knots)
             effort = knots + samples.max(axis=0) / 8
-        per_checkpoint = program.measure.cost.work / program.advance.cost.work
+        per_checkpoint = program.measure.cost.work / program.step.cost.work
         effort = effort + per_checkpoint * np.searchsorted(checkpoints, knots, side="right")
         return cls(
             steps, checkpoints, samples[:, np.searchsorted(knots, checkpoints)], knots, effort
@@ -66,16 +65,14 @@ class Course:
         return slice(first, last), end
 
 
-def _cumulative_samples(
-    batch_size: Traced, cells: dict[str, np.ndarray], knots: np.ndarray
-) -> np.ndarray:
+def _cumulative_samples(batch_sizes: BatchSizes, cells: int, knots: np.ndarray) -> np.ndarray:
     """The sums of a schedule in int64, read a piece at a time."""
-    totals = np.zeros((count_cells(cells), len(knots)), np.int64)
-    for row, sums in enumerate(totals):
-        cell, before = {name: values[row] for name, values in cells.items()}, 0
+    totals = np.zeros((cells, len(knots)), np.int64)
+    for cell, sums in enumerate(totals):
+        before = 0
         for first in range(0, knots[-1], _COUNTS_AT_ONCE):
-            counts = np.arange(first, first + _COUNTS_AT_ONCE, dtype=np.int32)
-            sizes = np.asarray(_vectorised(batch_size)(cell, counts))[: knots[-1] - first]
+            counts = np.arange(first, min(knots[-1], first + _COUNTS_AT_ONCE), dtype=np.int32)
+            sizes = batch_sizes(cell, counts)
             if sizes.max() > MAX_INDEX:
                 raise ValueError(
                     f"The batch_size schedule is NaN or above {MAX_INDEX:,} at step "
@@ -85,8 +82,3 @@ def _cumulative_samples(
             inside = slice(*np.searchsorted(knots, [first, first + len(sizes)], side="right"))
             sums[inside], before = running[knots[inside] - first - 1], running[-1]
     return totals
-
-
-@functools.lru_cache(maxsize=32)
-def _vectorised(batch_size: Traced) -> Any:
-    return jax.jit(jax.vmap(batch_size, (None, 0)))

@@ -2,31 +2,25 @@
 
 import time
 from collections.abc import Callable, Sequence
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
 
 from adasto.engine.host.execution import Execution
 from adasto.engine.host.progress import Progress
-from adasto.engine.host.snapshot import Snapshot
+from adasto.engine.host.snapshot import Contents, Identity, Snapshot
 from adasto.engine.host.workers import Workers
 
 _PAUSE_SECONDS = 3.0
 _PAUSE_SHARE = 0.04
 """Of the time, the most that saving and talking to other processes may take."""
 
-Contents = tuple[dict[str, Any], dict[str, np.ndarray]]
-"""Notes for JSON, and named arrays."""
-
 
 class Session:
     """A context that saves progress every few seconds, at Ctrl-C and at the end."""
 
-    def __init__(
-        self, execution: Execution, runs: int, identity: Callable[[], dict[str, Any]]
-    ) -> None:
-        self.placement = execution.placement()
-        self.cluster = self.placement.cluster
+    def __init__(self, execution: Execution, runs: int, identity: Callable[[], Identity]) -> None:
+        self.hardware, self.cluster = execution.placement()
         wanted = execution.progress if self.cluster.index == 0 else False
         self.workers = Workers(Progress(runs / self.cluster.count, wanted))
         self._check_code, self._snapshot = execution.check_snapshot, None
@@ -41,9 +35,7 @@ class Session:
                     "Execution(devices=jax.local_devices())."
                 )
             if execution.snapshot is not None:
-                self._snapshot = Snapshot(
-                    execution.snapshot, {k: known[k] for k in ("settings", "code")}
-                )
+                self._snapshot = Snapshot(execution.snapshot, known)
 
     def resume(self, restore: Callable[[Contents], None], contents: Callable[[], Contents]) -> None:
         """Fill the arrays of `contents()` from the snapshot, if there is one, and keep it current.
@@ -65,7 +57,7 @@ class Session:
         self._next_save = time.monotonic() + _PAUSE_SECONDS
 
     def run(self, tasks: Sequence[Callable[[], None]]) -> None:
-        self.workers.run(tasks, self.placement.threads)
+        self.workers.run(tasks, self.hardware.threads)
 
     def meet(self, busy: bool, arrays: Sequence[np.ndarray]) -> bool:
         """Called when the workers pause or finish. Says whether any process has work left.

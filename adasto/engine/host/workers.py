@@ -8,7 +8,7 @@ from typing import Any
 
 import jax
 
-from adasto.engine.host.execution import cores
+from adasto.engine.host.execution import cores, usual_jax
 from adasto.engine.host.progress import Progress
 
 _PATIENCE_SECONDS = 1.2
@@ -19,7 +19,7 @@ class Workers:
 
     def __init__(self, progress: Progress) -> None:
         self.progress = progress
-        self.pool = concurrent.futures.ThreadPoolExecutor(cores() + 2, "adasto")
+        self._pool = concurrent.futures.ThreadPoolExecutor(cores() + 2, "adasto")
         self.deadline = float("inf")
         self.writing = threading.Lock()
         """Held while runs are put back or saved, so that no snapshot holds half of a run."""
@@ -35,19 +35,25 @@ class Workers:
         x64, queue = jax.enable_x64.value, iter(tasks)
 
         def work() -> None:
-            with jax.enable_x64(x64):
+            with jax.enable_x64(x64), usual_jax():
                 for task in queue:
                     task()
                     if self.should_pause():
                         return
 
-        futures = [self.pool.submit(work) for _ in range(min(threads, len(tasks)))]
+        futures = [self._pool.submit(work) for _ in range(min(threads, len(tasks)))]
         try:
             self._wait(futures)
         except BaseException:
             self._halted.set()
-            concurrent.futures.wait(futures, _PATIENCE_SECONDS)  # a compilation cannot be halted
+            concurrent.futures.wait(futures, _PATIENCE_SECONDS)
             raise
+
+    def side_by_side(self, jobs: Sequence[Callable[[], Any]]) -> list[Any]:
+        """The results of jobs that cannot be halted, such as compilations."""
+        futures = [self._pool.submit(job) for job in jobs]
+        self._wait(futures)
+        return [future.result() for future in futures]
 
     def _wait(self, pending: Any) -> None:
         while pending:
@@ -57,5 +63,5 @@ class Workers:
             self.progress.show()
 
     def close(self) -> None:
-        self.pool.shutdown(wait=False)
+        self._pool.shutdown(wait=False)
         self.progress.close()

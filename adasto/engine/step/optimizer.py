@@ -1,6 +1,7 @@
 """One calling convention for every optax optimizer, including those that bend the rules."""
 
-import inspect
+import functools
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -8,10 +9,14 @@ import jax.numpy as jnp
 import optax
 from jax.flatten_util import ravel_pytree
 
-from adasto.arguments import is_key
+from adasto.arguments import is_key, signature_of
+from adasto.engine.step.anatomy import dissect
+from adasto.jaxprs.traced import Traced, trace
 from adasto.problems.oracle import Observation
 from adasto.pytrees import nodes
 from adasto.random.streams import Purpose, jax_key
+
+_EXTRAS: tuple[str, ...] = ("value", "grad", "value_fn", "obj_fn", "grad_fn")
 
 
 class Optimizer:
@@ -27,20 +32,16 @@ class Optimizer:
             raise TypeError(f"optimizer must be an optax optimizer, not {optimizer!r}.{hint}")
         self._optimizer = optimizer
         self._lookahead = _wants_two_copies(optimizer, params)
-        self._first_state = jax.eval_shape(
-            lambda p: _with_threefry_keys(optimizer.init(self.iterate(p))), params
-        )
-        update, (_, state) = jax.make_jaxpr(self._probe, return_shape=True)(
-            params, self._first_state
-        )
+        self._first_state = trace(self._init, self.iterate(params)).output
+        self._extras = _named_extras(optimizer.update)
+        update = self._probe(params)
+        state = update.output[1]
         if jax.tree.structure(state) != jax.tree.structure(self._first_state):
             raise TypeError(
                 "The optimizer's update returns a state of another structure than init."
             )
-        self._types = jax.eval_shape(_key_data, state)
-        self._has_raw_keys = any(map(_is_raw_key, jax.tree.leaves(state))) and (
-            "random_wrap" in str(update)
-        )
+        self._types = jax.tree.map(_type_without_keys, state)
+        self.anatomy = dissect(update.jaxpr, jax.tree.leaves(self._first_state))
 
     def iterate(self, params: Any) -> Any:
         return optax.LookaheadParams(params, params) if self._lookahead else params
@@ -52,23 +53,26 @@ class Optimizer:
         """The point that the optimizer offers as its answer."""
         if self._lookahead:
             return iterate.slow
+        for node in nodes(state, optax.contrib.SAMState):
+            if node.cache is not None:
+                iterate = _where_seen(functools.partial(_undisturbed, node), node.cache, iterate)
         for node in nodes(state, optax.contrib.ScheduleFreeState):
-            iterate = _averaged(node, iterate)
+            iterate = _where_seen(functools.partial(_averaged, node), node.z, iterate)
         return iterate
 
     def init(self, iterate: Any, key: jax.Array) -> Any:
-        return self.rekey(self._settle(_with_threefry_keys(self._optimizer.init(iterate))), key)
+        return self.rekey(self._settle(self._init(iterate)), key)
 
     def rekey(self, state: Any, key: jax.Array) -> Any:
         """Mix a run's key into the optimizer's own, so that each run has its own noise."""
+        if not any(self.anatomy.keys):
+            return state
         salt = jax.random.key_data(jax_key(key, Purpose.OPTIMIZER, 0))
-
-        def mix(first: Any, leaf: jax.Array) -> jax.Array:
-            if is_key(first) or (self._has_raw_keys and _is_raw_key(first)):
-                return leaf ^ jnp.resize(salt, leaf.shape)
-            return leaf
-
-        return jax.tree.map(mix, self._first_state, state)
+        leaves, structure = jax.tree.flatten(state)
+        return structure.unflatten(
+            leaf ^ jnp.resize(salt, leaf.shape) if is_own else leaf
+            for leaf, is_own in zip(leaves, self.anatomy.keys, strict=True)
+        )
 
     def update(self, seen: Observation, state: Any, iterate: Any) -> tuple[Any, Any]:
         def wrap(first: Any, leaf: jax.Array) -> jax.Array:
@@ -82,51 +86,93 @@ class Optimizer:
             raise ValueError(f"The optimizer's updates have shape {found}, its params {wanted}.")
         return updates, self._settle(state)
 
+    def _init(self, iterate: Any) -> Any:
+        return _with_threefry_keys(self._optimizer.init(iterate))
+
     def _call(self, seen: Observation, state: Any, iterate: Any) -> tuple[Any, Any]:
         # optax's line searches refuse any keyword that their `value_fn` does not take.
-        def value_fn(params: Any, obj_fn: Any = None) -> jax.Array:
+        def value_fn(params: Any, obj_fn: Any = None, grad_fn: Any = None) -> jax.Array:
             return seen.value_fn(params)
 
-        extras = {"value": seen.value, "grad": seen.grad, "value_fn": value_fn, "obj_fn": value_fn}
-        accepted = inspect.signature(self._optimizer.update).parameters
-        if all(parameter.kind != parameter.VAR_KEYWORD for parameter in accepted.values()):
-            extras = {name: x for name, x in extras.items() if name in list(accepted)[3:]}
-        else:
-            extras = {name: x for name, x in extras.items() if name not in list(accepted)[:3]}
+        def grad_fn(params: Any, adversarial_step: Any = 0) -> Any:
+            return jax.grad(seen.value_fn)(params)
+
+        known = dict(
+            zip(_EXTRAS, (seen.value, seen.grad, value_fn, value_fn, grad_fn), strict=True)
+        )
+        extras = {name: known[name] for name in self._extras}
         return self._optimizer.update(seen.grad, state, iterate, **extras)
 
-    def _probe(self, params: Any, state: Any) -> tuple[Any, Any]:
-        def stand_in(point: Any) -> jax.Array:
-            return optax.tree.norm(point, squared=True)
+    def _probe(self, params: Any) -> Traced:
+        """An update on a stand-in loss. It also finds the keywords that a chain refuses."""
 
-        seen = Observation(stand_in(params), params, stand_in)
-        return self._call(seen, state, self.iterate(params))
+        def update(params: Any, state: Any) -> tuple[Any, Any]:
+            seen = Observation(_stand_in(params), params, _stand_in)
+            return self._call(seen, state, self.iterate(params))
+
+        while True:
+            try:
+                return trace(update, params, self._first_state)
+            except TypeError as error:
+                refused = [
+                    x for x in self._extras if f"unexpected keyword argument {x!r}" in str(error)
+                ]
+                if not refused:
+                    raise
+                self._extras.remove(refused[0])
 
     def _settle(self, state: Any) -> Any:
         """Give the state the types it has after an update: a loop's carry cannot change type."""
-        return jax.tree.map(
-            lambda leaf, like: jnp.broadcast_to(jnp.asarray(leaf, like.dtype), like.shape),
-            _key_data(state),
-            self._types,
-        )
+
+        def settle(leaf: Any, like: jax.ShapeDtypeStruct) -> jax.Array:
+            plain = jax.random.key_data(leaf) if is_key(leaf) else leaf
+            return jnp.broadcast_to(jnp.asarray(plain, like.dtype), like.shape)
+
+        return jax.tree.map(settle, state, self._types)
 
 
-def _averaged(state: Any, params: Any) -> Any:
-    """`schedule_free`'s answer, also where it sees only some leaves, or all as one vector."""
+def _stand_in(params: Any) -> jax.Array:
+    return _squared_norm(jax.tree.leaves(params))
 
-    def average(z: Any, y: Any) -> Any:
-        if isinstance(z, optax.MaskedNode):
-            return y
-        return optax.tree.cast_like(
-            optax.contrib.schedule_free_eval_params(state._replace(z=z), y), y
-        )
 
-    if isinstance(state.z, jax.Array) and not (
-        isinstance(params, jax.Array) and params.shape == state.z.shape
+@jax.jit
+def _squared_norm(leaves: list[jax.Array]) -> jax.Array:
+    return optax.tree.norm(leaves, squared=True)
+
+
+def _named_extras(update: Callable[..., Any]) -> list[str]:
+    """The keywords that an update's signature takes, besides its three usual arguments."""
+    accepted = signature_of(update).parameters
+    if any(parameter.kind == parameter.VAR_KEYWORD for parameter in accepted.values()):
+        usual = [name for name, x in list(accepted.items())[:3] if x.kind != x.KEYWORD_ONLY]
+        return [name for name in _EXTRAS if name not in usual]
+    return [name for name in _EXTRAS if name in list(accepted)[3:]]
+
+
+def _undisturbed(state: Any, cached: jax.Array, current: jax.Array) -> jax.Array:
+    """Between SAM's real steps, the iterate is the adversary's point."""
+    return jnp.where(state.steps_since_sync == 0, current, cached)
+
+
+def _averaged(state: Any, z: jax.Array, y: jax.Array) -> Any:
+    return optax.contrib.schedule_free_eval_params(state._replace(z=z), y)
+
+
+def _where_seen(combine: Callable[[Any, Any], Any], copy: Any, params: Any) -> Any:
+    """Combine the parameters with a wrapped optimizer's copy: of some leaves, or of all as one."""
+
+    def is_masked(node: Any) -> bool:
+        return isinstance(node, optax.MaskedNode)
+
+    def one(own: Any, leaf: Any) -> Any:
+        return leaf if is_masked(own) else optax.tree.cast_like(combine(own, leaf), leaf)
+
+    if isinstance(copy, jax.Array) and not (
+        isinstance(params, jax.Array) and params.shape == copy.shape
     ):
         flat, unravel = ravel_pytree(params)
-        return unravel(average(state.z, flat))
-    return jax.tree.map(average, state.z, params, is_leaf=lambda z: isinstance(z, optax.MaskedNode))
+        return unravel(one(copy, flat))
+    return jax.tree.map(one, copy, params, is_leaf=is_masked)
 
 
 def _with_threefry_keys(state: Any) -> Any:
@@ -143,15 +189,11 @@ def _with_threefry_keys(state: Any) -> Any:
 def _wants_two_copies(optimizer: Any, params: Any) -> bool:
     # `lookahead` logs a warning if given plain parameters, so the pair is tried first.
     try:
-        state = jax.eval_shape(optimizer.init, optax.LookaheadParams(params, params))
+        state = trace(optimizer.init, optax.LookaheadParams(params, params)).output
     except Exception:  # any optimizer that cannot take a pair is not lookahead
         return False
     return bool(nodes(state, optax.LookaheadState))
 
 
-def _is_raw_key(leaf: Any) -> bool:
-    return leaf.dtype == jnp.uint32 and leaf.shape in ((2,), (4,))
-
-
-def _key_data(state: Any) -> Any:
-    return jax.tree.map(lambda leaf: jax.random.key_data(leaf) if is_key(leaf) else leaf, state)
+def _type_without_keys(like: Any) -> jax.ShapeDtypeStruct:
+    return jax.eval_shape(jax.random.key_data, like) if is_key(like) else like

@@ -1,6 +1,7 @@
 """What to record, and when."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Mapping
 from typing import Any, Literal
 
@@ -11,8 +12,8 @@ import optax
 from adasto.arguments import whole_number
 from adasto.engine.step.stepper import State
 from adasto.problems.inputs import working_dtype
-from adasto.results.dataset import check_name
 from adasto.results.labels import log_spaced
+from adasto.results.names import check_name
 
 Metric = Callable[[State], Any]
 _MOST_CHECKPOINTS = 10**8 + 1
@@ -47,7 +48,11 @@ def running_max(metric: Metric) -> Running:
 
 def last_step(condition: Metric) -> Running:
     """The last step so far at which a condition held, or 0 if it never did."""
-    return Running(lambda state: jnp.where(condition(state), state.step, 0), "max")
+    return Running(functools.partial(_step_if, condition), "max")
+
+
+def _step_if(condition: Metric, state: State) -> Any:
+    return jnp.where(condition(state), state.step, 0)
 
 
 def _loss(state: State) -> Any:
@@ -76,7 +81,7 @@ class Record:
         if not isinstance(self.metrics, Mapping):
             raise TypeError(f"metrics must be a dict of name: function, not {self.metrics!r}.")
         for name, metric in self.metrics.items():
-            check_name("a metric", name)
+            check_name(name)
             if not (callable(metric) or isinstance(metric, Running)):
                 raise TypeError(f"The metric {name!r} must be a function of the state.")
 

@@ -11,7 +11,8 @@ from jax import lax
 
 from adasto.arguments import is_traced
 from adasto.engine.step.optimizer import Optimizer
-from adasto.problems.oracle import fixed_key
+from adasto.jaxprs.traced import trace, types_of
+from adasto.problems.oracle import fixed_key, of_step
 from adasto.problems.problem import Problem
 from adasto.random.streams import Purpose, jax_key, run_key, seed_words
 
@@ -26,6 +27,12 @@ class Run(NamedTuple):
     """What rounding has dropped from the updates so far, to be added with the next one."""
     opt_state: Any
 
+    @classmethod
+    def first(cls, key: jax.Array, iterate: Any, opt_state: Any) -> Run:
+        return cls(
+            jnp.zeros((), jnp.int32), key, iterate, optax.tree.zeros_like(iterate), opt_state
+        )
+
 
 class State:
     """What `stop` and metrics see of a run, after `step` updates."""
@@ -35,7 +42,10 @@ class State:
         self.params = stepper.optimizer.params(run.iterate, run.opt_state)
         self.opt_state = run.opt_state
         self.cell = stepper.cell
-        self._objective = functools.partial(stepper.problem.oracle.objective, stepper.problem.loss)
+        keys = functools.partial(jax_key, run.key, Purpose.EVALUATION, run.step)
+        self._objective = functools.partial(
+            stepper.oracle.objective, stepper.loss, keys=keys, count=run.step
+        )
         self._loss_was_read = False
 
     @property
@@ -50,94 +60,107 @@ class State:
         return jax.grad(self._objective)(self.params)
 
 
-def has_finite_loss(problem: Problem, state: State) -> jax.Array:
-    """Exact if the loss has been read, and otherwise cheap."""
-    if state._loss_was_read:
-        return jnp.isfinite(state.loss)
-    return problem.oracle.seems_finite(problem.loss, state.params)
-
-
 class Stepper:
     """The engine's step as pure functions of one run, to `jit`, `vmap` and differentiate.
 
     `init(seed, i)` followed by `step` gives run `i` of `simulate`, without `stop` or freezing.
+
+    Args:
+        problem: an `adasto.Problem`.
+        optimizer: any optax optimizer.
+        cell: what `state.cell` holds.
+        steps: the most steps that will be taken. Only a batch that follows a schedule, with a loss
+            that is not a mean over examples, needs it.
     """
 
     def __init__(
-        self, problem: Problem, optimizer: Any, cell: Mapping[str, Any] | None = None
+        self,
+        problem: Problem,
+        optimizer: Any,
+        cell: Mapping[str, Any] | None = None,
+        *,
+        steps: int | None = None,
     ) -> None:
         if not isinstance(problem, Problem):
             raise TypeError(f"problem must be an adasto.Problem, not {type(problem).__name__}.")
-        self.problem = problem
+        self.problem, self.oracle, self.loss = problem, problem.oracle, problem.current_loss(steps)
         self.cell = dict(cell or {})
-        self._params = jax.eval_shape(lambda: problem.start(fixed_key()))
+        self._params = types_of(trace(lambda: problem.start(fixed_key())).output)
         self.optimizer = Optimizer(optimizer, self._params)
 
     def init(self, seed: Any = 0, run: Any = 0) -> Run:
         """The start of a run."""
         words = jnp.array([0, seed], jnp.uint32) if is_traced(seed) else seed_words(seed)
-        return self.start(run_key(words, run))
+        key = run_key(words, run)
+        return Run.first(key, *self.start(key))
 
     def step(self, run: Run) -> Run:
         """The run after one more update."""
-        both = self.draw(run.key, run.step // 2)
-        return self.advance(run, jax.tree.map(lambda pair: pair[run.step % 2], both))[0]
+        drawn = of_step(self.draw(run.key, run.step // 2), run.step)
+        updates, opt_state, _ = self.propose(run, drawn)
+        return apply_updates(run, updates, opt_state)[0]
 
     def state(self, run: Run) -> State:
         """The run's parameters, loss and gradient."""
         return State(self, run)
 
-    def start(self, key: jax.Array) -> Run:
+    def start(self, key: jax.Array) -> tuple[Any, Any]:
+        """The first iterate and optimizer state of the run that has this key."""
         iterate = self.optimizer.iterate(self.problem.start(jax_key(key, Purpose.START, 0)))
-        opt_state = self.optimizer.init(iterate, key)
-        return Run(
-            jnp.zeros((), jnp.int32), key, iterate, optax.tree.zeros_like(iterate), opt_state
-        )
+        return iterate, self.optimizer.init(iterate, key)
 
     def draw(self, key: jax.Array, pair: Any) -> Any:
-        return self.problem.oracle.draw(key, pair, self._params)
+        return self.oracle.draw(key, pair, self._params)
 
-    def advance(self, run: Run, drawn: Any) -> tuple[Run, Any, Any]:
-        """From this step's random numbers: the next run, the updates, and which entries moved."""
+    def propose(self, run: Run, drawn: Any) -> tuple[Any, Any, Any]:
+        """From this step's random numbers: the updates, the optimizer's state, and the gradient."""
         point = self.optimizer.gradient_point(run.iterate)
-        seen = self.problem.oracle.observe(self.problem.loss, point, run.key, run.step, drawn)
-        # The barriers make XLA compute the gradient and the updates once, not once per use.
+        seen = self.oracle.observe(self.loss, point, run.key, run.step, drawn)
+        # The barrier makes XLA compute the gradient once, not once per use.
         seen = seen._replace(grad=jax.tree.map(lax.optimization_barrier, seen.grad))
-        updates, opt_state = self.optimizer.update(seen, run.opt_state, run.iterate)
-        updates = jax.tree.map(_poison, updates, self.optimizer.iterate(seen.grad))
-        updates = jax.tree.map(lax.optimization_barrier, updates)
+        return *self.optimizer.update(seen, run.opt_state, run.iterate), seen.grad
+
+    def has_finite_loss(self, state: State) -> jax.Array:
+        """Exact if the loss has been read, and otherwise cheap."""
+        if state._loss_was_read:
+            return jnp.isfinite(state.loss)
+        return self.oracle.seems_finite(self.loss, state.params)
+
+
+def apply_updates(run: Run, updates: Any, opt_state: Any) -> tuple[Run, Any]:
+    """The next run, and which entries of its iterate moved."""
+
+    def one(old: jax.Array, update: jax.Array, lost: jax.Array) -> tuple[jax.Array, ...]:
+        if is_narrow(old):
+            new = _rounded(old + lax.optimization_barrier(update), old.dtype)
+            return new, lost, new != old
+        update = lax.optimization_barrier(jnp.asarray(update, old.dtype))
         # An update that cancels a parameter, as a projection's does, must leave exactly 0.
-        owed = jax.tree.map(
-            lambda x, u, rest: u + jnp.where(u == -x, 0, rest), run.iterate, updates, run.lost
-        )
-        iterate, lost, moved = add_compensated(run.iterate, owed)
-        return Run(run.step + 1, run.key, iterate, lost, opt_state), updates, moved
+        return add_compensated(old, update + jnp.where(update == -old, 0, lost))
+
+    parts = jax.tree.map(one, run.iterate, updates, run.lost)
+    outer, inner = jax.tree.structure(run.iterate), jax.tree.structure((0, 0, 0))
+    iterate, lost, moved = jax.tree.transpose(outer, inner, parts)
+    return Run(run.step + 1, run.key, iterate, lost, opt_state), moved
 
 
-def add_compensated(total: Any, owed: Any) -> tuple[Any, Any, Any]:
-    """Kahan's step, leaf by leaf: the new total, what rounding dropped, and where it changed.
+def add_compensated(total: jax.Array, increment: jax.Array) -> tuple[jax.Array, ...]:
+    """Kahan's step: the new total, what rounding dropped, and where the total changed.
 
-    `owed` is the new term plus what was dropped before.
+    `increment` is the new term plus what was dropped before.
     """
-
-    def add(old: jax.Array, owed: jax.Array) -> jax.Array:
-        if old.dtype.itemsize >= 4:
-            return old + owed
-        # XLA may keep a narrow float in float32 inside a fused loop, which would hide the loss.
-        bits = jnp.finfo(old.dtype)
-        return lax.reduce_precision(old + owed, bits.nexp, bits.nmant)
-
-    def one(old: jax.Array, owed: jax.Array) -> tuple[jax.Array, ...]:
-        owed = lax.optimization_barrier(owed)
-        # The remainder comes first, so that the total can then change in place.
-        lost, old, owed = lax.optimization_barrier((owed - (add(old, owed) - old), old, owed))
-        return add(old, owed), lost, lost != owed
-
-    parts = jax.tree.map(one, total, owed)
-    return jax.tree.transpose(jax.tree.structure(total), jax.tree.structure((0, 0, 0)), parts)
+    increment = lax.optimization_barrier(increment)
+    # The remainder comes first, so that the total can then change in place.
+    lost = increment - ((total + increment) - total)
+    lost, total, increment = lax.optimization_barrier((lost, total, increment))
+    return total + increment, lost, lost != increment
 
 
-def _poison(update: jax.Array, grad: jax.Array) -> jax.Array:
-    """NaN where the squared gradient is not finite, so the parameters alone show a divergence."""
-    wide = lax.stop_gradient(grad).astype(jnp.promote_types(grad.dtype, jnp.float32))
-    return (update + 0 * (wide * wide)).astype(grad.dtype)
+def is_narrow(leaf: Any) -> bool:
+    """Whether a parameter has under 32 bits. Its rounding is then what the user is studying."""
+    return leaf.dtype.itemsize < 4
+
+
+def _rounded(value: jax.Array, dtype: Any) -> jax.Array:
+    # XLA may keep bfloat16 in float32 from one step to the next, which would hide the rounding.
+    return (lax.reduce_precision(value, 8, 7) if dtype == jnp.bfloat16 else value).astype(dtype)

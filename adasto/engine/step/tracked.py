@@ -1,6 +1,12 @@
-"""One run under the engine's watch: its status, its motion and its metrics."""
+"""One run under the engine's watch: its status, its motion and its running metrics.
 
-from collections.abc import Mapping
+Trees are plain lists here, and the user's code has already been traced into `UserCode`.
+"""
+
+import collections
+import itertools
+import operator
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -9,17 +15,15 @@ import numpy as np
 import optax
 from jax import lax
 
-from adasto.arguments import is_numeric
-from adasto.engine.step.record import Metric, Running
-from adasto.engine.step.stepper import Run, State, Stepper, add_compensated, has_finite_loss
+from adasto.engine.step import motion
+from adasto.engine.step.anatomy import Anatomy
+from adasto.engine.step.stepper import Run, add_compensated, apply_updates, is_narrow
 from adasto.pytrees import is_finite
 from adasto.random.streams import run_key
-from adasto.results.dataset import check_name
 from adasto.results.status import Status
 
 RUNNING = int(Status.COMPLETED)
 """A run that nothing has ended is running, until the study is over."""
-PUSHED, MOVED = 1, 2
 
 
 class Tracked(NamedTuple):
@@ -28,127 +32,135 @@ class Tracked(NamedTuple):
     run: Run
     status: Any
     motion: Any
-    """Per coordinate, in the second half: PUSHED if it got an update, MOVED if it changed."""
-    totals: dict[str, Any]
-    """The running metrics, each with what rounding dropped from it."""
+    """The flags of `motion.py`, shaped like the iterate."""
+    totals: Any
+    """Per running metric: its total, and what rounding dropped from that."""
 
 
-def all_moved(motion: Any) -> jax.Array:
-    return jnp.array([jnp.all(flags & MOVED) for flags in jax.tree.leaves(motion)]).all()
+class Roles(NamedTuple):
+    """What the engine must know about a study, besides its code."""
+
+    anatomy: Anatomy
+    combines: tuple[str, ...]
+    """Per running metric: "sum", "mean" or "max"."""
+    has_stop: bool
 
 
-def start(running: dict[str, Running], stepper: Stepper, seed: Any, index: Any) -> Tracked:
-    run = stepper.start(run_key(seed, index))
-    totals = {}
-    for name, each in running.items():
-        value = _running_value(name, each, stepper.state(run))
-        zero = optax.tree.zeros_like(value)
-        totals[name] = (
-            zero if each.combine == "sum" else value,
-            None if each.combine == "max" else zero,
-        )
+class UserCode(NamedTuple):
+    """Functions of one run, which take the study's constants first."""
+
+    start: Callable[..., Any]
+    """From a key: the iterate and the optimizer's state."""
+    propose: Callable[..., Any]
+    """From a run and its draws: the updates, the optimizer's state and the gradient."""
+    watch: Callable[..., Any]
+    """From a run: what `stop` says, and the terms of the running metrics."""
+    measure: Callable[..., Any]
+    """From a run: the other metrics, and whether the loss is finite."""
+    roles: Roles
+
+
+def start(code: UserCode, constants: Any, seed: Any, index: Any) -> Tracked:
+    key = run_key(seed, index)
+    run, totals = Run.first(key, *code.start(constants, key)), []
+    for combine, terms in zip(code.roles.combines, code.watch(constants, run)[1], strict=True):
+        zeros = optax.tree.zeros_like(terms)
+        totals.append((zeros if combine == "sum" else terms, None if combine == "max" else zeros))
     return Tracked(run, jnp.int32(RUNNING), optax.tree.zeros_like(run.iterate, np.int8), totals)
 
 
-def advance(
-    running: dict[str, Running],
-    stop: Metric | None,
-    stepper: Stepper,
-    before: Tracked,
-    drawn: Any,
-    half: jax.Array,
-) -> Tracked:
+def advance(code: UserCode, constants: Any, before: Tracked, drawn: Any, half: Any) -> Tracked:
     """One step, and the status that it would give a live run."""
-    run, updates, moved = stepper.advance(before.run, drawn)
-    state = stepper.state(run)
-
-    def note(flags: jax.Array, update: jax.Array, moved: jax.Array) -> jax.Array:
-        return flags | (PUSHED * (update != 0) + MOVED * moved).astype(flags.dtype)
-
-    noted = jax.tree.map(note, before.motion, updates, moved)
-    motion = optax.tree.where(run.step > half, noted, before.motion)
-    totals = {
-        name: _accumulate(
-            each.combine, before.totals[name], _running_value(name, each, state), run.step
-        )
-        for name, each in running.items()
-    }
-    status = (
-        RUNNING if stop is None else jnp.where(_ask(stop, state), Status.STOPPED.value, RUNNING)
-    )
-    status = jnp.where(is_finite(run.iterate), status, Status.DIVERGED.value).astype(jnp.int32)
-    return Tracked(run, status, motion, totals)
+    updates, opt_state, _ = code.propose(constants, before.run, drawn)
+    after, moved, stops = _take_step(code, constants, before, updates, opt_state, half)
+    # A leaf that starts at infinity, such as the best value so far, is not ruined.
+    pairs = zip(*(_accumulators(code, x.run) for x in (before, after)), strict=True)
+    fresh = [jnp.where(jnp.isfinite(old), new, 0) for old, new in pairs]
+    is_sound = is_finite(_poisoned(after.run.iterate, fresh))
+    status, flags = RUNNING, after.motion
+    if code.roles.has_stop:
+        status = jnp.where(stops, Status.STOPPED.value, RUNNING)
+        leaves = zip(flags, before.motion, after.run.iterate, updates, moved, strict=True)
+        flags = [
+            plain if is_narrow(x) else motion.note_for_stop(old, x, u, went, after.run.step, half)
+            for plain, old, x, u, went in leaves
+        ]
+    status = jnp.where(is_sound, status, Status.DIVERGED.value).astype(jnp.int32)
+    return after._replace(status=status, motion=flags)
 
 
-def _accumulate(combine: str, so_far: tuple[Any, Any], value: Any, step: jax.Array) -> Any:
-    total, lost = so_far
+def advance_unguarded(
+    code: UserCode, constants: Any, before: Tracked, drawn: Any, half: Any
+) -> Tracked:
+    """A cheaper step with no status. After a divergence, `seems_sound` is false for ever."""
+    updates, opt_state, _ = code.propose(constants, before.run, drawn)
+    anatomy = code.roles.anatomy
+    fleeting = map(operator.and_, anatomy.accumulators, anatomy.may_recover, strict=True)
+    updates = _poisoned(updates, list(itertools.compress(before.run.opt_state, fleeting)))
+    return _take_step(code, constants, before, updates, opt_state, half)[0]
+
+
+def seems_sound(code: UserCode, run: Run) -> jax.Array:
+    return is_finite(_poisoned(run.iterate, _accumulators(code, run)))
+
+
+def measure(code: UserCode, constants: Any, tracked: Tracked) -> tuple[list[jax.Array], jax.Array]:
+    """The recorded arrays, the running ones last, and whether the loss is finite."""
+    columns, is_loss_finite = code.measure(constants, tracked.run)
+    steps = jnp.maximum(tracked.run.step, 1)
+    for combine, (totals, _) in zip(code.roles.combines, tracked.totals, strict=True):
+        columns += [x / steps.astype(x.dtype) if combine == "mean" else x for x in totals]
+    return columns, is_loss_finite
+
+
+def end_if(is_sound: Any, status: jax.Array) -> jax.Array:
+    """The status after a check that only a live run can fail."""
+    return jnp.where((status == RUNNING) & ~is_sound, Status.DIVERGED.value, status)
+
+
+def _take_step(
+    code: UserCode, constants: Any, before: Tracked, updates: Any, opt_state: Any, half: Any
+) -> tuple[Tracked, Any, Any]:
+    run, moved = apply_updates(before.run, updates, opt_state)
+    stops, terms = code.watch(constants, run)
+    flags = [
+        motion.note(*x, run.step > half) for x in zip(before.motion, updates, moved, strict=True)
+    ]
+    totals = [
+        _accumulate(*x, run.step)
+        for x in zip(code.roles.combines, before.totals, terms, strict=True)
+    ]
+    return Tracked(run, before.status, flags, totals), moved, stops
+
+
+def _accumulate(combine: str, so_far: tuple[Any, Any], terms: list[Any], step: jax.Array) -> Any:
+    totals, lost = so_far
     if combine == "max":
-        total = jax.tree.map(lax.max, total, value)
+        totals = list(map(lax.max, totals, terms, strict=True))
     else:
-        total, lost, _ = add_compensated(total, optax.tree.add(value, lost))
+        sums = list(map(add_compensated, totals, optax.tree.add(terms, lost), strict=True))
+        totals = [total for total, _, _ in sums]
         # An infinite term would otherwise turn an infinite sum into NaN.
-        lost = jax.tree.map(lambda x: jnp.where(jnp.isfinite(x), x, 0), lost)
+        lost = [jnp.where(jnp.isfinite(rest), rest, 0) for _, rest, _ in sums]
     # Until step 1 the total holds the start's value, for a checkpoint at step 0.
-    return optax.tree.where(step == 1, (value, so_far[1]), (total, lost))
+    return optax.tree.where(step == 1, (terms, so_far[1]), (totals, lost))
 
 
-def measure(
-    metrics: Mapping[str, Metric | Running], stepper: Stepper, tracked: Tracked
-) -> tuple[dict[str, jax.Array], jax.Array]:
-    """The metrics, one entry per leaf, and whether the loss is finite."""
-    state, values = stepper.state(tracked.run), {}
-    for name, metric in metrics.items():
-        if isinstance(metric, Running):
-            value = tracked.totals[name][0]
-            if metric.combine == "mean":
-                value = jax.tree.map(lambda total: total / jnp.maximum(state.step, 1), value)
-        else:
-            value = _evaluate(name, metric, state)
-        for keys, leaf in jax.tree.leaves_with_path(value):
-            path = jax.tree_util.keystr(keys, simple=True, separator=".")
-            column = f"{name}.{path.replace('/', '.')}" if path else name
-            check_name("a metric", column)
-            if column in values:
-                raise ValueError(f"Two metrics would both be named {column!r}.")
-            values[column] = leaf
-    return values, has_finite_loss(stepper.problem, state)
+def _accumulators(code: UserCode, run: Run) -> list[jax.Array]:
+    return list(itertools.compress(run.opt_state, code.roles.anatomy.accumulators))
 
 
-def _evaluate(name: str, metric: Metric, state: State) -> Any:
-    def as_array(leaf: Any) -> jax.Array:
-        if not is_numeric(leaf) or jnp.iscomplexobj(leaf):
-            raise TypeError(f"The metric {name!r} must return real numbers, not {leaf!r}.")
-        leaf = jnp.asarray(leaf)
-        narrow = jnp.issubdtype(leaf.dtype, jnp.floating) and leaf.dtype.itemsize < 4
-        return leaf.astype(jnp.float32 if narrow else leaf.dtype)
-
-    value = jax.tree.map(as_array, metric(state))
-    if not jax.tree.leaves(value):
-        raise TypeError(f"The metric {name!r} returned nothing.")
-    return value
-
-
-def _running_value(name: str, running: Running, state: State) -> Any:
-    def widen(leaf: jax.Array) -> jax.Array:
-        exact = running.combine == "max" or jnp.issubdtype(leaf.dtype, jnp.floating)
-        return leaf if exact else leaf.astype(float)
-
-    return jax.tree.map(widen, _evaluate(name, running.metric, state))
-
-
-def _ask(stop: Metric, state: State) -> jax.Array:
-    try:
-        answer = stop(state)
-    except jax.errors.TracerBoolConversionError as error:
-        raise TypeError(
-            "stop is compiled, so it cannot use `if`, `and`, `or` or `not` on the state. "
-            "Use &, | and ~."
-        ) from error
-    if not is_numeric(answer) or jnp.result_type(answer) != jnp.bool_:
-        raise TypeError("stop must return a boolean, as in `lambda state: state.loss < 0.1`.")
-    if jnp.size(answer) != 1:
-        raise ValueError(
-            f"stop must return one boolean, not an array of shape {jnp.shape(answer)}. "
-            "Reduce it with jnp.any or jnp.all."
-        )
-    return jnp.reshape(answer, ())
+def _poisoned(targets: list[jax.Array], sources: list[jax.Array]) -> list[jax.Array]:
+    """The targets, with a NaN somewhere if a source is not finite. It costs no pass of its own."""
+    targets, places = list(targets), collections.defaultdict(collections.deque)
+    for place, target in enumerate(targets):
+        if target.size:
+            places[target.shape].append(place)
+    for source in sources:
+        zeros = 0 * jnp.real(source)
+        # An optimizer's leaves come in the order of the parameters that they belong to.
+        alike = places.get(source.shape)
+        queue, zeros = (alike, zeros) if alike else (next(iter(places.values())), zeros.sum())
+        targets[queue[0]] += zeros.astype(targets[queue[0]].dtype)
+        queue.rotate(-1)
+    return targets

@@ -1,116 +1,114 @@
-"""A study's step, stopping rule and metrics for one run, traced into jaxprs."""
+"""A study's code for one run, with its settings and data taken out, and those beside it."""
 
 import functools
-from collections.abc import Callable, Mapping
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
-from adasto.engine.backends.tuned.batching.interpreter import over_runs
-from adasto.engine.backends.tuned.batching.layout import Layout, PerRun, is_per_run
-from adasto.engine.step import tracked
-from adasto.engine.step.record import Metric, Running
-from adasto.engine.step.stepper import Stepper
-from adasto.jaxprs.traced import Traced, trace
-
-_INDEX = jax.ShapeDtypeStruct((), np.int32)
-_KEY = jax.ShapeDtypeStruct((2,), np.uint32)
+from adasto.engine.step import rounding, tracked
+from adasto.engine.step.stepper import Run
+from adasto.engine.step.tracked import Roles, Tracked, UserCode
+from adasto.engine.tracing.source import INDEX, KEY, one_step
+from adasto.jaxprs.cache import cached, compiled_bytes
+from adasto.jaxprs.lifting import Constants, Lifted
+from adasto.jaxprs.traced import Traced, equations, trace, types_of
+from adasto.pytrees import tree_bytes
 
 
 class Program:
-    """Single-run functions of a study. `cell` is a dict of the grid's traced floats.
+    """Functions of one run, which take `Constants` first. Trees are plain lists."""
 
-    `build(cell)` gives the study's `Stepper`, and `example` is the cell of concrete floats at
-    which shapes are read.
-    """
+    def __init__(self, lifted: Lifted, roles: Roles, batch_size: int | None) -> None:
+        functions = lifted.functions()
+        self.key, self.signature, self.has_stop = lifted.key, lifted.signature, roles.has_stop
+        self._code = UserCode(roles=roles, **{x: functions[x] for x in UserCode._fields[:-1]})
+        self.params, self.rekey = functions["params"], functions["rekey"]
+        self.batch_size: int | Traced = batch_size or functions["batch_size"]
+        self.primitives = {x.primitive.name for f in functions.values() for x in equations(f.jaxpr)}
+        self.start = self._trace(tracked.start, KEY, INDEX)
+        self.types: Tracked = types_of(self.start.output)
+        self.coordinates = sum(leaf.size for leaf in self.types.run.iterate)
+        self.draw = _without_constants(functions["draw"], len(jax.tree.leaves(lifted.signature)))
+        """From a key and the number of a pair of steps. It is the same in every cell."""
+        self.drawn = one_step(self.draw.output)
+        self.measure = self._trace(tracked.measure, self.types)
+        self.columns: list[jax.ShapeDtypeStruct] = types_of(self.measure.output[0])
 
-    def __init__(
-        self,
-        build: Callable[[Mapping[str, Any]], Stepper],
-        example: Mapping[str, float],
-        stop: Metric | None,
-        metrics: Mapping[str, Metric | Running],
-    ) -> None:
-        if not (stop is None or callable(stop)):
-            raise TypeError(f"stop must be a function of the state, not {stop!r}.")
-        self.has_stop = stop is not None
-        # Weak, as Python floats are, so that a setting never widens the parameters.
-        self.cell_type = dict.fromkeys(example, jax.typeof(0.0))
-        fixed = build(example)
-        running = {name: x for name, x in metrics.items() if isinstance(x, Running)}
+    @classmethod
+    def of(cls, lifted: Lifted, roles: Roles, batch_size: int | None) -> Program:
+        """The program of this code, from the cache if it is there."""
 
-        def traced(function: Callable[..., Any], *args: Any) -> Traced:
-            return trace(
-                lambda cell, *rest: function(build(cell) if cell else fixed, *rest),
-                self.cell_type,
-                *args,
-            )
+        def make() -> tuple[Program, int]:
+            program = cls(lifted, roles, batch_size)
+            return program, compiled_bytes(program.step.jaxpr) // 4
 
-        self.start = traced(functools.partial(tracked.start, running), _KEY, _INDEX)
-        self.types: tracked.Tracked = jax.tree.map(_strong, self.start.output)
-        self.coordinates = sum(leaf.size for leaf in jax.tree.leaves(self.types.run.iterate))
-        self.draw = trace(fixed.draw, _KEY, _INDEX)
-        drawn = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape[1:], x.dtype), self.draw.output)
-        self.advance = traced(
-            functools.partial(tracked.advance, running, stop), self.types, drawn, _INDEX
-        )
-        self.measure = traced(functools.partial(tracked.measure, metrics), self.types)
-        types = self.measure.output[0]
-        self.columns = {
-            column: types[column]
-            for name in metrics
-            for column in types
-            if column == name or column.startswith(f"{name}.")
-        }
-        """The type of each recorded array, in the user's order, which JAX does not keep."""
-        self.params = trace(lambda run: fixed.state(run).params, self.types.run)
-        self.rekey = trace(fixed.optimizer.rekey, self.types.run.opt_state, _KEY)
-        schedule = traced(_scheduled_batch_size, _INDEX)
-        self.batch_size: int | Traced = (
-            fixed.problem.oracle.batch_size if schedule.output is None else schedule
-        )
-        self.shared = self._find_shared(drawn)
-        """Per leaf of `Tracked`, whether all live runs of a cell have the same value."""
-        self.kernels: dict[Any, Any] = {}
-        """What has been compiled from this program, which lives as long as it does."""
+        return cached(lifted.key, "program", make)
 
-    def _find_shared(self, drawn: Any) -> list[bool]:
-        layout = Layout(width=2, runs_last=True, on_cpu=False)
+    @functools.cached_property
+    def advance(self) -> Traced:
+        return self._trace(tracked.advance, self.types, self.drawn, INDEX)
 
-        def per_run(like: Any) -> PerRun:
-            return PerRun(jnp.zeros((*like.shape, layout.width), like.dtype))
+    @functools.cached_property
+    def advance_unguarded(self) -> Traced:
+        return self._trace(tracked.advance_unguarded, self.types, self.drawn, INDEX)
 
-        def is_shared(function: Callable[[], Any]) -> list[bool]:
-            outputs = jax.tree.leaves(jax.eval_shape(function), is_leaf=is_per_run)
-            return [not is_per_run(output) for output in outputs]
+    @property
+    def step(self) -> Traced:
+        """The form of a step that does most of the study's work, for judging costs."""
+        return self.advance if self.has_stop else self.advance_unguarded
 
-        cell, seed = dict.fromkeys(self.cell_type, 0.0), np.zeros(2, np.uint32)
-        leaves, structure = jax.tree.flatten(self.types)
-        never = jax.tree.map(lambda _: False, self.types)
-        scalars = jax.tree.map(lambda x: x.shape == (), self.types.run.opt_state)
-        allowed = never._replace(run=never.run._replace(step=True, opt_state=scalars))
-        started = is_shared(lambda: over_runs(self.start, layout, cell, seed, per_run(_INDEX)))
-        shared = [a and b for a, b in zip(jax.tree.leaves(allowed), started, strict=True)]
+    @property
+    def working_bytes(self) -> int:
+        """A rough bound on what one run takes on a device."""
+        largest = max(self.step.cost.largest, self.measure.cost.largest)
+        return 4 * tree_bytes(self.types) + 16 * largest
 
-        def step() -> Any:
-            state = structure.unflatten(
-                jnp.zeros((), x.dtype) if same else per_run(x)
-                for x, same in zip(leaves, shared, strict=True)
-            )
-            noise = jax.tree.map(per_run, drawn)
-            return over_runs(self.advance, layout, cell, state, noise, np.int32(0))
+    def seems_sound(self, run: Run) -> jax.Array:
+        return tracked.seems_sound(self._code, run)
 
-        while (kept := [a and b for a, b in zip(shared, is_shared(step), strict=True)]) != shared:
-            shared = kept
-        return shared
+    def is_unresolved(self, constants: Constants, run: Tracked) -> jax.Array:
+        return rounding.is_unresolved(self._code, self.draw, constants, run)
+
+    def _trace(self, function: Callable[..., Any], *args: Any) -> Traced:
+        return trace(functools.partial(function, self._code), self.signature.types, *args)
 
 
-def _strong(like: Any) -> jax.ShapeDtypeStruct:
-    return jax.ShapeDtypeStruct(like.shape, like.dtype)
+class Settings(NamedTuple):
+    """The cells' rows of settings. The numbers that they share are stored once."""
+
+    first: np.ndarray
+    varying: np.ndarray
+    """The places in a row at which cells may differ."""
+    values: np.ndarray
+    """Over (cell, varying place)."""
+
+    @classmethod
+    def of(cls, lifted: Lifted, cells: int) -> Settings:
+        sizes = [each.shape[1] for each in lifted.settings]
+        varies = np.repeat([len(each) > 1 for each in lifted.settings], sizes).astype(bool)
+        values = np.hstack([np.zeros((cells, 0)), *(x for x in lifted.settings if len(x) > 1)])
+        dtype = lifted.signature.row.dtype
+        return cls(lifted.first_row().astype(dtype), np.flatnonzero(varies), values.astype(dtype))
+
+    @property
+    def cells(self) -> int:
+        return len(self.values)
+
+    def rows(self, cells: Any) -> np.ndarray:
+        return self.keep(cells).at(np.arange(len(self.first)))
+
+    def at(self, places: np.ndarray) -> np.ndarray:
+        """Over (cell, place), for increasing places that include the varying ones."""
+        rows = np.tile(self.first[places], (self.cells, 1))
+        rows[:, np.searchsorted(places, self.varying)] = self.values
+        return rows
+
+    def keep(self, cells: Any) -> Settings:
+        return self._replace(values=self.values[cells])
 
 
-def _scheduled_batch_size(stepper: Stepper, count: jax.Array) -> Any:
-    schedule = stepper.problem.oracle.batch_size
-    return schedule(count) if callable(schedule) else None
+def _without_constants(function: Traced, count: int) -> Traced:
+    """A lifted function that reads none of its `count` constants, as one of its own arguments."""
+    return Traced(function.jaxpr.replace(invars=function.jaxpr.invars[count:]), function.output)

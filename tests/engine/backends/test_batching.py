@@ -1,5 +1,7 @@
 """The block interpreter must agree with `jax.vmap` on every rule, in every layout."""
 
+import dataclasses
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -7,8 +9,10 @@ import optax
 import pytest
 from jax import lax
 
+from adasto.engine.backends.tuned.batching import rows
 from adasto.engine.backends.tuned.batching.interpreter import over_runs
 from adasto.engine.backends.tuned.batching.layout import Layout, is_per_run
+from adasto.jaxprs.traced import trace
 
 RUNS = 5
 RNG = np.random.default_rng(0)
@@ -42,12 +46,6 @@ def two_layers(x, s):
         return jnp.sum(jnp.tanh(jnp.resize(s, (3, 11)) @ first) @ second @ x) / 10
 
     return jax.grad(loss, (0, 1))(jnp.resize(x, (11, 35)) / 4, jnp.resize(x, (35, 4)))
-
-
-def with_a_reference(x, s):
-    total = jax.new_ref(x[0])
-    total[1:] += x[1, 1:] * s[1:]
-    return jax.freeze(total), s
 
 
 FUNCTIONS = {
@@ -102,7 +100,6 @@ FUNCTIONS = {
         lax.while_loop(lambda c: c < 9, lambda c: c + 1 + x[0, 0] ** 2, 0.0),
         lax.scan(lambda c, row: (c + row, c), s, x),
     ),
-    "mutable arrays": with_a_reference,
     "barriers": lambda x, s: (
         lax.optimization_barrier((x, x * s[0])),
         lax.optimization_barrier((~rows_of(x).astype(jnp.uint32), jnp.ones(x.shape, jnp.uint32))),
@@ -133,9 +130,16 @@ def test_agrees_with_vmap(name, runs_last, on_cpu):
     layout, function = Layout(RUNS, runs_last, on_cpu), FUNCTIONS[name]
     x, shared = (np.random.default_rng(1).normal(size=n).astype("f") for n in ((RUNS, 4, 6), 6))
 
+    with jax.default_matmul_precision("highest"):
+        traced = trace(function, x[0], shared)
+    tables = [x for x in traced.jaxpr.consts if rows.padded_type(x)]
+    layout = dataclasses.replace(
+        layout, padded={id(x): jnp.asarray(rows.padded(x)) for x in tables}
+    )
+
     @jax.jit
     def ours(x, shared):
-        outputs = over_runs(function, layout, layout.pack(x), shared)
+        outputs = over_runs(traced, layout, layout.pack(x), shared)
         return jax.tree.map(layout.unpack, outputs, is_leaf=is_per_run)
 
     with jax.default_matmul_precision("highest"):

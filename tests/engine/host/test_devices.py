@@ -12,9 +12,10 @@ import pytest
 import adasto
 from adasto import Execution, Record, Status, datasets, landscapes, noise
 from adasto.engine.backends import compiled
-from adasto.engine.backends.tuned.kernel import Kernel
+from adasto.engine.backends.protocol import Request
+from adasto.engine.backends.tuned.kernel import TunedFunctions
 from adasto.engine.backends.tuned.plan import plan_for
-from adasto.studies.simulate import single_part
+from adasto.studies.grid import one_cell
 from tests.cases import assert_same_result, linear_escape, noisy_bowl, output_of, python
 
 CPU, ACCELERATOR = Execution(devices="cpu"), Execution(plan="accelerator")
@@ -62,10 +63,11 @@ def test_sweeps_and_splitting_under_the_accelerator_plan():
 @pytest.mark.parametrize("platform", ["cuda", "tpu"])
 def test_the_accelerator_plan_lowers(name, platform):
     problem, optimizer, stop = STUDIES[name]
-    program = single_part(problem, optimizer, stop, Record()).program
-    placement = Execution(plan="accelerator", devices=jax.devices("cpu")[0]).placement()
-    kernel = Kernel(program, plan_for(program, placement, 1, 4096, bool(stop)), bool(stop))
-    for function, args in compiled.jitted(kernel, jax.sharding.Mesh(placement.devices, "run"), {}):
+    program = one_cell(problem, optimizer, 100, stop, Record()).parts[0].program
+    hardware, _ = Execution(plan="accelerator", devices=jax.devices("cpu")[0]).placement()
+    plan = plan_for(program, hardware, Request(1, 4096, bool(stop)), for_cpu=False)
+    mesh = jax.sharding.Mesh(hardware.devices, "run")
+    for function, args, _ in compiled.jitted(TunedFunctions(program, plan), mesh):
         text = jax.export.export(function, platforms=[platform])(*args).mlir_module()
         assert "callback" not in text
         products = [line for line in text.splitlines() if "stablehlo.dot_general" in line]

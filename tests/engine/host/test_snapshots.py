@@ -187,19 +187,20 @@ def extend(path, problem, optimizer, **options):
         for steps in (10, 14)
     )
     assert_same_result(long, simulate(problem, optimizer, steps=14, **options))
-    return short.status[0], long.status[0]
+    return short, long
 
 
 @pytest.mark.parametrize(("moves_at", "stuck"), [(3, True), (6, True), (7, False), (12, False)])
 def test_extending_moves_the_second_half(path, moves_at, stuck):
     optimizer = optax.sgd(lambda count: jnp.where(count == moves_at, 1, 1e-12))
-    _, status = extend(path, Problem(lambda x: -x, 1.0), optimizer, stop=lambda s: s.params > 9)
-    assert (status == Status.UNRESOLVED) == stuck
+    _, long = extend(path, Problem(lambda x: -x, 1.0), optimizer, stop=lambda s: s.params > 9)
+    assert long.stuck[0] == stuck
 
 
 def test_extending_forgets_a_bad_loss_at_the_old_horizon(path):
     problem = Problem(lambda x: -x + jax.lax.stop_gradient(jnp.log(jnp.abs(x - 10))), 0.0)
-    assert extend(path, problem, optax.sgd(1.0)) == (Status.DIVERGED, Status.COMPLETED)
+    short, long = extend(path, problem, optax.sgd(1.0))
+    assert (short.status[0], long.status[0]) == (Status.DIVERGED, Status.COMPLETED)
 
 
 def fit(path, *, data=(1.0, 2.0), power=2, sigma=0.1, rate=0.1, level=99, grid=(0.5,), **options):

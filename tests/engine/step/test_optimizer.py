@@ -9,7 +9,7 @@ from optax import contrib
 
 import adasto
 from adasto import Problem
-from tests.cases import assert_mean, bowl, flat
+from tests.cases import assert_mean, bowl, flat, own_loop, params_at
 
 START = np.array([1.0, -2.0, 0.5], np.float32)
 
@@ -158,3 +158,63 @@ def test_another_kind_of_key_still_gives_run_i():
     job = Problem(flat, 0.0), optax.noisy_sgd(0.1, key=jax.random.key(0, impl="rbg"))
     few, many = (adasto.simulate(*job, steps=3, runs=n).params for n in (64, 2000))
     np.testing.assert_allclose(few, many[:64], rtol=1e-5)
+
+
+def sam(**options):
+    adversary = optax.chain(contrib.normalize(), optax.sgd(0.3))
+    return contrib.sam(optax.sgd(0.1), adversary, **options)
+
+
+def sam_by_hand(steps):
+    x, path = START, [START]
+    for _ in range(steps):
+        grad = jax.grad(loss)(x)
+        path.append(x := x - 0.1 * jax.grad(loss)(x + 0.3 * grad / jnp.linalg.norm(grad)))
+    return np.array(path)
+
+
+@pytest.mark.parametrize(
+    "wrap", [lambda x: x, lambda x: optax.chain(optax.identity(), x)], ids=["alone", "chained"]
+)
+@pytest.mark.parametrize("opaque", [False, True])
+def test_sam_is_measured_at_its_true_parameters(opaque, wrap):
+    job = Problem(loss, START), wrap(sam(opaque_mode=opaque))
+    result = adasto.simulate(*job, steps=7, runs=1, record=params_at(range(8)))
+    expected = sam_by_hand(7) if opaque else np.repeat(sam_by_hand(3), 2, axis=0)
+    np.testing.assert_allclose(result.metrics["params"][0], expected, atol=1e-5)
+    np.testing.assert_allclose(result.params[0], expected[-1], atol=1e-5)
+
+
+def noise_from_the_count(seed=lambda: jax.random.key(0)):
+    def update(grad, count, params=None):
+        return jax.random.normal(jax.random.fold_in(seed(), count)), count + 1
+
+    return optax.GradientTransformation(lambda params: jnp.int32(0), update)
+
+
+@pytest.mark.parametrize(
+    "optimizer",
+    [
+        noise_from_the_count(),
+        noise_from_the_count(lambda: jax.random.PRNGKey(0)),
+        optax.apply_if_finite(optax.chain(noise_from_the_count(), optax.noisy_sgd(1.0, key=0)), 3),
+        optax.sgd(lambda count: jax.random.uniform(jax.random.key(count))),
+    ],
+)
+def test_noise_that_all_runs_would_share_is_refused(optimizer):
+    with pytest.raises(ValueError, match=r"Keep the key in its state.*adasto.shared_noise"):
+        adasto.simulate(Problem(flat, 0.0), optimizer, steps=2, runs=2)
+
+
+@pytest.mark.parametrize("inner", [noise_from_the_count(), optax.noisy_sgd(1.0, key=0)])
+def test_sharing_can_be_meant(inner):
+    result = adasto.simulate(Problem(flat, 0.0), adasto.shared_noise(inner), steps=3, runs=2)
+    np.testing.assert_allclose(result.params, own_loop(flat, 0.0, inner, 3)[-1], rtol=1e-5)
+
+
+def test_one_fixed_random_matrix_is_not_noise():
+    def update(grad, state, params=None):
+        return -0.1 * jax.random.uniform(jax.random.key(0), grad.shape) * grad, state
+
+    optimizer = optax.GradientTransformation(lambda params: (), update)
+    assert_reaches(optimizer, 4, by_hand(optimizer, 4)[0])

@@ -13,23 +13,25 @@ import optax
 from jax import lax
 
 from adasto.engine.backends.tuned.batching import rules
-from adasto.engine.backends.tuned.batching.interpreter import CALLS, Memo, walk
-from adasto.engine.tracing.program import Program
-from adasto.jaxprs.traced import Traced
+from adasto.engine.backends.tuned.batching.interpreter import Memo, walk
+from adasto.jaxprs.lifting import Constants
+from adasto.jaxprs.traced import CALLS, Traced
 
 _COSTLY = frozenset({"pow", "exp", "expm1", "log", "log1p", "sin", "cos", "tanh", "logistic"})
 
 
-def look_ahead(program: Program, cell: Any, shared: list[Any], start: Any, steps: int) -> Memo:
+def look_ahead(
+    step: Traced, constants: Constants, shared: list[Any], start: Any, steps: int
+) -> Memo:
     """The costly scalars of each step of a chunk, from the `shared` leaves at place `start`.
 
     A step has the same place in its chunk wherever the runs paused, so it rounds the same way.
     """
-    unknown = [None] * len(jax.tree.leaves(program.draw.output))
+    known = [*constants.settings, *constants.tables]
+    unknown = [None] * (len(step.jaxpr.invars) - len(known) - len(shared))
 
     def tick(counters: list[Any]) -> tuple[list[Any], Memo]:
-        args = [*jax.tree.leaves(cell), *counters, *unknown, None]
-        after, memo = _scalars_of(program.advance, args)
+        after, memo = _scalars_of(step, [*known, *counters, *unknown])
         pairs = zip(counters, after, strict=True)
         return [None if old is None else new for old, new in pairs], memo
 

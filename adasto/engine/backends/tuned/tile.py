@@ -1,6 +1,6 @@
 """The innermost loops: one tile of runs, in one or more cells, from one step to another."""
 
-import dataclasses
+import itertools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -14,8 +14,12 @@ from adasto.engine.backends.tuned.batching.interpreter import Memo, over_runs
 from adasto.engine.backends.tuned.batching.layout import PerRun, is_per_run, leaves, map_values
 from adasto.engine.backends.tuned.plan import Plan
 from adasto.engine.backends.tuned.schedules import look_ahead
-from adasto.engine.step.tracked import RUNNING, Tracked, all_moved
+from adasto.engine.backends.tuned.sharing import shared_leaves
+from adasto.engine.step.motion import all_moved
+from adasto.engine.step.tracked import RUNNING, Tracked
 from adasto.engine.tracing.program import Program
+from adasto.jaxprs.lifting import Constants
+from adasto.jaxprs.traced import trace, without_dead_code
 
 
 class Tile(NamedTuple):
@@ -32,16 +36,29 @@ class Tile(NamedTuple):
         return structure.unflatten(leaf if shared is None else shared for leaf, shared in pairs)
 
 
-@dataclasses.dataclass(frozen=True)
 class TileLoop:
-    """Pure functions of tiles whose arrays lead with an axis of cells."""
+    """Pure functions of tiles whose arrays lead with an axis of cells, as `settings` does."""
 
-    program: Program
-    plan: Plan
-    guarded: bool
-    """Whether to freeze each run at the step where it ends."""
+    def __init__(self, program: Program, plan: Plan, tables: list[jax.Array]) -> None:
+        self.program, self.plan, self.guarded, self._tables = program, plan, plan.guarded, tables
+        self._advance = program.advance if plan.guarded else program.advance_unguarded
+        self._shared = shared_leaves(program, self._advance)
 
-    def stretch(self, cells: Any, tile: Tile, start: Any, end: Any, half: Any) -> Tile:
+    def constants(self, row: jax.Array) -> Constants:
+        return self.program.signature.unpack(row, self._tables)
+
+    def enter(self, runs: Tracked) -> Tile:
+        """One cell's tile, from its runs."""
+        live = jnp.argmax(runs.status == RUNNING)
+        pairs = zip(jax.tree.leaves(runs), self._shared, strict=True)
+        shared = [leaf[live] if same else None for leaf, same in pairs]
+        return Tile(jax.tree.map(self.plan.layout.pack, runs), shared)
+
+    def whole(self, tile: Tile) -> Tracked:
+        """Every leaf of one cell per run. A guarded kernel keeps them so, to freeze them."""
+        return tile.runs if self.guarded else self.plan.layout.per_run(tile.merged())
+
+    def stretch(self, settings: Any, tile: Tile, start: Any, end: Any, half: Any) -> Tile:
         """From step `start` to step `end`, watching the runs' motion after step `half`."""
         ahead, layout = self.plan.ahead, self.plan.layout
         keys = jax.tree.map(lambda x: x[0], tile.runs.run.key)
@@ -57,13 +74,16 @@ class TileLoop:
             last = jnp.minimum(end, first + ahead)
             drawn = over_runs(draw, layout, keys, first)
 
-            def steps(cell: Any, tile: Tile) -> Tile:
-                return self._steps(cell, tile, drawn, step - first, last - first, watch_after)
+            def steps(cell: tuple[jax.Array, Memo], tile: Tile) -> Tile:
+                return self._steps(*cell, tile, drawn, step - first, last - first, watch_after)
 
-            tile = self.each_cell(steps, cells, tile, in_place=True)
+            memos = self._schedules(settings, tile.shared, step - first)
+            tile = self.each_cell(steps, (settings, memos), tile, in_place=True)
             if layout.on_cpu:  # once a stretch: if every coordinate has moved, none can be stuck
                 due = (step <= jnp.maximum(start, half + 1)) & (half + 1 < last) & (last < end)
-                settled = lax.cond(due, all_moved, lambda _: False, tile.runs.motion)
+                settled = lax.cond(
+                    due, all_moved, lambda _: False, jax.tree.leaves(tile.runs.motion)
+                )
                 watch_after = jnp.where(settled, end, watch_after)
             return last, watch_after, tile
 
@@ -74,30 +94,57 @@ class TileLoop:
         return lax.while_loop(unfinished, chunk, (start, half, tile))[2]
 
     def each_cell(
-        self, function: Callable[[Any, Tile], Any], cells: Any, tile: Tile, in_place: bool = False
+        self,
+        function: Callable[[Any, Tile], Any],
+        cells: Any,
+        tile: Tile,
+        in_place: bool = False,
     ) -> Any:
         """On the CPU the cells take turns, so that one cell's arrays stay in the cache."""
 
         def at(index: Any, tile: Tile = tile) -> Any:
             return function(*take((cells, tile), index))
 
-        if self.plan.cells == 1:
+        if self.plan.shape.cells == 1:
             return jax.tree.map(lambda x: x[None], at(0))
         if not self.plan.layout.on_cpu:
             return jax.vmap(function)(cells, tile)
         if not in_place:
-            return lax.map(at, jnp.arange(self.plan.cells))
-        return lax.fori_loop(0, self.plan.cells, lambda k, tile: put(tile, at(k, tile), k), tile)
+            return lax.map(at, jnp.arange(self.plan.shape.cells))
+        return lax.fori_loop(
+            0, self.plan.shape.cells, lambda k, tile: put(tile, at(k, tile), k), tile
+        )
 
-    def _steps(self, cell: Any, tile: Tile, drawn: Any, start: Any, end: Any, half: Any) -> Tile:
+    def _schedules(self, settings: jax.Array, shared: list[Any], start: jax.Array) -> Memo:
+        """Each cell's costly scalars for a chunk. Most grids leave them the same in all cells."""
+        if not self.plan.layout.on_cpu:  # there each turn of the loop over counters is a launch
+            return {}
+        cells = jax.vmap(lambda row: self.constants(row).settings)(settings), shared
+
+        def of_cell(cell: Any) -> Memo:
+            constants = Constants(cell[0], self._tables)
+            return look_ahead(self._advance, constants, cell[1], start, self.plan.ahead)
+
+        def of_first() -> Memo:
+            count = self.plan.shape.cells
+            return jax.tree.map(lambda x: lax.broadcast(x, (count,)), of_cell(take(cells, 0)))
+
+        if self.plan.shape.cells == 1:
+            return of_first()
+        _, is_read = without_dead_code(trace(of_cell, take(cells, 0)))
+        read = itertools.compress(jax.tree.leaves(cells), is_read)
+        is_same = jnp.array([jnp.all(x == x[:1]) for x in read]).all()
+        return lax.cond(is_same, of_first, lambda: lax.map(of_cell, cells))
+
+    def _steps(
+        self, row: Any, memo: Memo, tile: Tile, drawn: Any, start: Any, end: Any, half: Any
+    ) -> Tile:
         """From one place of a chunk to another."""
-        layout, unroll, memo = self.plan.layout, self.plan.unroll, {}
-        if layout.on_cpu:  # on an accelerator each turn of the clock's loop would be a launch
-            memo = look_ahead(self.program, cell, tile.shared, start, self.plan.ahead)
+        layout, unroll = self.plan.layout, self.plan.unroll
 
         def one(place: jax.Array, tile: Tile) -> Tile:
             noise = take(drawn, place, axis=0 if layout.runs_last else 1)
-            return self._step(cell, tile, noise, half, take(memo, place))
+            return self._step(row, tile, noise, half, take(memo, place))
 
         def several(turn: jax.Array, tile: Tile) -> Tile:
             for offset in range(unroll):
@@ -115,14 +162,15 @@ class TileLoop:
             return lax.fori_loop(np.int32(0), (end - start + unroll - 1) // unroll, several, tile)
         return shaped(lax.fori_loop(start, end, lambda k, x: flat(one(k, shaped(x))), flat(tile)))
 
-    def _step(self, cell: Any, tile: Tile, noise: Any, half: Any, memo: Memo) -> Tile:
+    def _step(self, row: Any, tile: Tile, noise: Any, half: Any, memo: Memo) -> Tile:
         layout, before = self.plan.layout, tile.runs
 
         def only_shared(runs: Tracked) -> list[Any]:
-            pairs = zip(leaves(runs), self.program.shared, strict=True)
+            pairs = zip(leaves(runs), self._shared, strict=True)
             return [leaf if same else None for leaf, same in pairs]
 
-        after = over_runs(self.program.advance, layout, cell, tile.merged(), noise, half, memo=memo)
+        args = self.constants(row), tile.merged(), noise, half
+        after = over_runs(self._advance, layout, *args, memo=memo)
         shared, after = only_shared(after), layout.per_run(after)
         if self.guarded:
             return Tile(over_runs(_freeze, layout, before, after), shared)
@@ -134,8 +182,7 @@ class TileLoop:
 def _freeze(before: Tracked, after: Tracked) -> Tracked:
     frozen = optax.tree.where(before.status == RUNNING, after, before)
     # Nothing reads these of a run that has ended.
-    run = frozen.run._replace(key=before.run.key, lost=after.run.lost)
-    return frozen._replace(run=run, motion=after.motion)
+    return frozen._replace(run=frozen.run._replace(key=before.run.key, lost=after.run.lost))
 
 
 def take(tree: Any, index: Any, axis: int = 0) -> Any:

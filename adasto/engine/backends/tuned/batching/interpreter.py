@@ -16,18 +16,9 @@ from jax import lax
 from jax.extend import core
 
 from adasto.engine.backends.tuned.batching import rules
-from adasto.engine.backends.tuned.batching.layout import Layout, PerRun, is_per_run
+from adasto.engine.backends.tuned.batching.layout import Layout, is_per_run
 from adasto.engine.backends.tuned.batching.rewrites import rewrite
-from adasto.jaxprs.traced import Traced, trace
-
-# Derivatives have been taken by now, so custom rules and checkpoints are plain calls.
-CALLS = {
-    "jit": "jaxpr",
-    "remat2": "jaxpr",
-    "eval_jaxpr": "call_jaxpr",
-    "custom_jvp_call": "call_jaxpr",
-    "custom_vjp_call": "call_jaxpr",
-}
+from adasto.jaxprs.traced import CALLS, Traced, trace
 
 type Memo = dict[int, Any]
 """By an equation's position, its outputs; or for a call, the memo of what it calls."""
@@ -71,22 +62,21 @@ def _evaluate(
             return _evaluate(params[CALLS[name]], inputs, layout, known)
         if known:
             return known
+        with equation.ctx.manager:
+            return batch(equation, following, inputs)
+
+    def batch(equation: Any, following: Any, inputs: list[Any]) -> Sequence[Any]:
+        name, params = equation.primitive.name, equation.params
         if replacement := rewrite(equation, layout.on_cpu):
             return over_runs(replacement, layout, *inputs)
         if not any(map(is_per_run, inputs)):
             return rules.bind(equation, *inputs)
-        if name == "cond":
+        if name == "cond" and not params.get("branches_platforms"):
             return _cond(params["branches"], inputs[0], inputs[1:], layout)
         if name == "while" and (outputs := _while(params, inputs, layout)):
             return outputs
         return rules.apply(equation, following, inputs, layout)
 
-    if any(each.primitive.name == "new_ref" for each in jaxpr.eqns):
-        # A mutable array cannot pass from one equation's vmap to the next.
-        def whole(*args: Any) -> list[Any]:
-            return walk(jaxpr, args, lambda _, equation, __, inputs: rules.bind(equation, *inputs))
-
-        return [PerRun(array) for array in layout.vmap(whole, args)]
     return walk(jaxpr, args, apply)
 
 

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -62,6 +62,8 @@ class Layout:
     runs_last: bool
     """Runs on the last axis fill vector registers even when a run has two coordinates."""
     on_cpu: bool
+    padded: Mapping[int, jax.Array] = dataclasses.field(default_factory=dict, compare=False)
+    """By the `id` of a table that the runs share, its copy from `rows.padded`."""
 
     @property
     def axis(self) -> int:

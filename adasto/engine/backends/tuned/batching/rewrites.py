@@ -8,9 +8,8 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from adasto.engine.backends.tuned.tuning import MOST_CHOICES
 from adasto.random.threefry import Words, threefry
-
-_MOST_CHOICES = 128
 
 
 def rewrite(equation: Any, on_cpu: bool) -> Callable[..., list[Any]] | None:
@@ -58,7 +57,7 @@ def _adds_one_per_row(types: list[Any], params: dict[str, Any]) -> bool:
         numbers.operand_batching_dims == numbers.scatter_indices_batching_dims == rows
         and numbers.inserted_window_dims == numbers.scatter_dims_to_operand_dims == (len(rows),)
         and types[1].size == types[2].size == math.prod(target.shape[:-1])
-        and target.shape[-1] <= _MOST_CHOICES
+        and target.shape[-1] <= MOST_CHOICES
         and jnp.issubdtype(target.dtype, jnp.floating)
         and params["mode"] != lax.GatherScatterMode.CLIP
     )

@@ -8,30 +8,46 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from adasto.arguments import is_key, is_traced
+from adasto.arguments import is_key
+from adasto.arrays import aligned_zeros
 from adasto.engine.backends.tuned.batching import sums
-from adasto.engine.backends.tuned.batching.layout import Layout, PerRun, is_per_run, stored
-from adasto.engine.backends.tuned.batching.sums import SPAN
-
-_PIECE = 8
-"""XLA copies this many numbers as one vector, and longer pieces number by number."""
+from adasto.engine.backends.tuned.batching.layout import Layout, PerRun, stored
+from adasto.engine.backends.tuned.tuning import PIECE, SPAN
 
 
 class Rows(NamedTuple):
     """Where an array came from, so that a product can read the table and not the copy."""
 
     table: jax.Array
-    """Over (row, span, number), padded with zeros."""
+    """From `padded`."""
     places: jax.Array
     """Over (row of the batch, run)."""
     length: int
 
 
-def fetch(table: Any, index: Any, params: dict[str, Any], layout: Layout) -> PerRun | None:
-    """A `gather` of whole rows; None for any other."""
-    if is_per_run(table) or is_traced(table) or is_key(table):
+def padded_type(table: Any) -> jax.ShapeDtypeStruct | None:
+    """The type of `padded(table)`, or None if it has no rows that are worth fetching whole."""
+    length = math.prod(table.shape[1:])
+    if length < PIECE or not table.size or is_key(table):
         return None
-    if table.ndim < 2 or table[:1].size < _PIECE:
+    span = PIECE if length == PIECE else SPAN
+    return jax.ShapeDtypeStruct((table.shape[0], math.ceil(length / span), span), table.dtype)
+
+
+def padded(table: Any) -> np.ndarray:
+    """A table over (row, span, number), with zeros after each row's last number."""
+    like: Any = padded_type(table)
+    flat = np.asarray(table).reshape(len(table), -1)
+    if flat.size == like.size:
+        return flat.reshape(like.shape)
+    wide = aligned_zeros(like.shape, like.dtype)
+    wide.reshape(len(table), -1)[:, : flat.shape[1]] = flat
+    return wide
+
+
+def fetch(table: Any, index: Any, params: dict[str, Any], layout: Layout) -> PerRun | None:
+    """A `gather` of whole rows of a table; None for any other."""
+    if (spans := layout.padded.get(id(table))) is None:
         return None
     batch, numbers = layout.single(index).shape[:-1], params["dimension_numbers"]
     whole_rows = (
@@ -42,20 +58,17 @@ def fetch(table: Any, index: Any, params: dict[str, Any], layout: Layout) -> Per
     )
     if not whole_rows:
         return None
-    flat = np.asarray(table).reshape(len(table), -1)
-    length, width = flat.shape[1], layout.width
-    span = _PIECE if length == _PIECE else SPAN
-    padded = jnp.asarray(np.pad(flat, ((0, 0), (0, -length % span))).reshape(len(flat), -1, span))
-    pieces = padded.reshape(len(flat), -1, _PIECE)
+    length, width = math.prod(table.shape[1:]), layout.width
+    pieces = spans.reshape(len(table), -1, PIECE)
     by_run = layout.unpack(index).reshape(width, -1)
-    last = min(len(flat) - 1, jnp.iinfo(by_run.dtype).max)
+    last = min(len(table) - 1, jnp.iinfo(by_run.dtype).max)
     by_run = jnp.clip(by_run, 0, last).astype(jnp.int32)
-    rows = Rows(padded, by_run.T, length) if span == SPAN else None
+    rows = Rows(spans, by_run.T, length) if spans.shape[2] == SPAN else None
     if not layout.runs_last:
         x = lax.optimization_barrier(_take(pieces, by_run)).reshape(*by_run.shape, -1)
         return PerRun(x[..., :length].reshape(width, *batch, *table.shape[1:]), False, rows)
     # Fetching number by number is the slowest way to turn rows into lanes.
-    x = _take(pieces, by_run.T)[:, :, : math.ceil(length / _PIECE)]  # row, run, piece, k
+    x = _take(pieces, by_run.T)[:, :, : math.ceil(length / PIECE)]  # row, run, piece, k
     x = jnp.swapaxes(lax.optimization_barrier(x), 1, 2)  # row, piece, run, k
     x = jnp.swapaxes(lax.optimization_barrier(x), 2, 3)  # row, piece, k, run
     x = lax.optimization_barrier(x.reshape(len(x), -1, width))

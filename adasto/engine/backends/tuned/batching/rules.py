@@ -15,8 +15,8 @@ from adasto.engine.backends.tuned.batching.layout import Layout, PerRun, is_per_
 ELEMENTWISE = frozenset(
     """abs acos acosh add add_any and asin asinh atan atan2 atanh cbrt ceil clamp complex conj
     convert_element_type copy cos cosh div eq erf erf_inv erfc exp exp2 expm1 floor ge gt imag
-    integer_pow is_finite le lgamma log log1p logistic lt max min mul ne neg nextafter not or pow
-    real reduce_precision rem round rsqrt select_n shift_left shift_right_arithmetic
+    integer_pow is_finite le lgamma log log1p logistic lt max min mul name ne neg nextafter not or
+    pow real reduce_precision rem round rsqrt select_n shift_left shift_right_arithmetic
     shift_right_logical sign sin sinh sqrt square stop_gradient sub tan tanh xor""".split()  # noqa: SIM905
 )
 _BLIND_TO_A_LAST_AXIS = frozenset(
@@ -25,7 +25,7 @@ _BLIND_TO_A_LAST_AXIS = frozenset(
 
 
 def bind(equation: Any, *args: Any) -> Sequence[Any]:
-    outputs = equation.primitive.bind(*args, **equation.params)
+    outputs = equation.primitive.bind(*args, **equation.primitive.get_bind_params(equation.params))
     return outputs if equation.primitive.multiple_results else [outputs]
 
 

@@ -14,15 +14,13 @@ import numpy as np
 from jax import lax
 
 from adasto.engine.backends.tuned.batching.layout import Layout, PerRun, is_per_run, stored
-
-SPAN = 32
-"""The shortest loop that LLVM vectorises, and the longest sum that XLA leaves in one loop."""
-_MOST_TERMS = 32
-"""The most terms of a sum that are written out in one loop."""
-_LARGE_MATRIX = 512
-"""From this size a matrix that all runs share is worth a library's product."""
-_LARGE_PRODUCT, _LONG_PRODUCT = 2**18, 256
-"""And two matrices of a run, from this many multiplications or terms."""
+from adasto.engine.backends.tuned.tuning import (
+    LARGE_MATRIX,
+    LARGE_PRODUCT,
+    LONG_PRODUCT,
+    MOST_TERMS,
+    SPAN,
+)
 
 REDUCTIONS: dict[str, Callable[..., Any]] = {
     "reduce_sum": lax.add,
@@ -69,7 +67,7 @@ def product(
     ]
     lengths = [math.prod(shapes[side][axis] for axis in free[side]) for side in range(2)]
     shared = [np.size(value) for value in inputs if not is_per_run(value)]
-    large = summed and max(shared, default=0) >= _LARGE_MATRIX
+    large = summed and max(shared, default=0) >= LARGE_MATRIX
     if large and layout.width * min(lengths) > 1:
         return None
     arrays = [layout.spread(value).astype(output.dtype) for value in inputs]
@@ -85,7 +83,7 @@ def product(
     ):
         return None
     count = math.prod(summed)
-    if min(lengths) > 1 and (count * math.prod(lengths) > _LARGE_PRODUCT or count > _LONG_PRODUCT):
+    if min(lengths) > 1 and (count * math.prod(lengths) > LARGE_PRODUCT or count > LONG_PRODUCT):
         return None
     # Each as (run, before, summed, after).
     left, right = (
@@ -161,7 +159,7 @@ def _slices(x: jax.Array, axis: int, start: int, stop: int) -> jax.Array:
 
 def fold(combine: Callable[..., Any], terms: Callable[[int, int], Any], count: int) -> jax.Array:
     """Reduce over the first axis of `terms(start, stop)` by loops that are all elementwise."""
-    if count <= _MOST_TERMS:
+    if count <= MOST_TERMS:
         parts = [terms(k, k + 1) for k in range(count)]
         # Four chains, so that the additions need not wait for each other.
         chains = [functools.reduce(combine, parts[k::4]) for k in range(min(4, count))]

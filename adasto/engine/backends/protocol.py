@@ -1,0 +1,107 @@
+"""All that the host knows of a back end."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+
+from adasto.engine.step.tracked import Tracked
+
+IDLE = -1
+"""The status of a place in a block that holds no run to advance."""
+HEADER = 4
+"""The entries of a route before its marks."""
+
+type Background = Callable[[Sequence[Callable[[], Any]]], list[Any]]
+"""Does jobs side by side, while the caller's thread stays free for Ctrl-C."""
+
+
+class Hardware(NamedTuple):
+    """What one process has for a study."""
+
+    devices: tuple[Any, ...]
+    threads: int
+    """Blocks in flight at once."""
+    processes: int
+
+
+class Request(NamedTuple):
+    """The work that a block is shaped for."""
+
+    cells: int
+    runs: int
+    guarded: bool
+    """Whether each run must freeze at the step where it ends. If not, a kernel may only report
+    afterwards that a run diverged, and the host then repeats that run guarded."""
+
+
+class BlockShape(NamedTuple):
+    """A *block* is what one call takes, and a *tile* the runs that take their steps together."""
+
+    cells: int
+    width: int
+    """Runs of a tile."""
+    tiles: int
+    """Tiles on each device. They go one after another."""
+    devices: int
+    slots: int
+    """Checkpoints that one call can record."""
+
+    @property
+    def axes(self) -> tuple[int, int]:
+        """The leading axes of a block's arrays: (cell, run)."""
+        return self.cells, self.width * self.tiles * self.devices
+
+
+class Kernel(Protocol):
+    """Compiled functions of blocks. `settings` has a row per cell, and `tables` is from `place`."""
+
+    shape: BlockShape
+    guarded: bool
+    """What it is, which may be more than was asked for."""
+    step_work: int
+    """Elementwise operations of one step of one run."""
+    stride: float
+    """The effort to ask of one call, in steps of one tile. The host sets it by the clock."""
+
+    def place(self, tables: list[Any]) -> Any:
+        """A study's tables on the devices, in the forms that this kernel reads."""
+        ...
+
+    def start(self, tables: Any, settings: np.ndarray, seed: Any, indices: np.ndarray) -> Tracked:
+        """The runs of these indices at step 0. A negative index `~i` gives run i, but idle."""
+        ...
+
+    def advance(
+        self, tables: Any, settings: np.ndarray, block: Tracked, route: np.ndarray
+    ) -> tuple[Tracked, list[Any]]:
+        """The block at the end of a `route`, and its records over (cell, run, slot)."""
+        ...
+
+
+class Backend(Protocol):
+    """A way to run one program on some hardware. None changes what a run draws."""
+
+    def working_bytes(self, request: Request) -> int:
+        """A rough bound on what one call needs on one device."""
+        ...
+
+    def kernel(self, request: Request, background: Background) -> Kernel: ...
+
+
+def route(slots: int, start: int, end: int, half: int, checkpoints: np.ndarray) -> np.ndarray:
+    """Go from step `start` to `end`, record at up to `slots` checkpoints, and watch after `half`.
+
+    It holds `start`, `half`, the numbers of marks and of checkpoints, and then the marks.
+    """
+    marks = np.full(HEADER + slots + 1, end, np.int32)
+    count = len(checkpoints)
+    marks[:HEADER] = start, half, count + (count == 0 or checkpoints[-1] < end), count
+    marks[HEADER : HEADER + count] = checkpoints
+    return marks
+
+
+def even_share(total: int, most: int, multiple: int = 1) -> int:
+    """The size, up to `most`, of equal pieces whose number is a multiple of `multiple`."""
+    return math.ceil(total / (multiple * math.ceil(total / (most * multiple))))

@@ -1,0 +1,79 @@
+"""Every threshold and compiler option that was tuned on a CPU.
+
+In brackets is the row of `make bench` that shows whether a value is still right. All were measured
+on 2 cores with AVX-512, and none changes more than rounding.
+"""
+
+from adasto.jaxprs.traced import Cost
+
+XLA_OPTIONS = {
+    # [d = 2] Without it LLVM uses 256-bit vectors.
+    "xla_cpu_prefer_vector_width": 512,
+    # [d = 16] At level 3 LLVM unrolls short loops, and then fails to vectorise them.
+    "xla_backend_optimization_level": 2,
+    # [MLP] The library's sums cost more to call than short ones take.
+    "xla_cpu_experimental_ynn_fusion_type": (
+        "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT,LIBRARY_FUSION_TYPE_INDIVIDUAL_CONVOLUTION"
+    ),
+    # Not for speed: approximate roots would make a run's last bits depend on its place in a tile.
+    "xla_cpu_enable_platform_dependent_math": False,
+}
+
+# Tiles and blocks.
+CACHE_ELEMENTS = 1024
+"""[d = 16] Numbers per array of a tile, so that a step's arrays stay in the cache."""
+VECTOR_RUNS = 64
+"""[32-cell sweep] LLVM's vector loops take four registers of 16 at a time."""
+WIDE_LEAF, WIDE_ARRAY = 128, 4096
+"""[d = 256; MLP] A run with leaves, or other arrays, this large fills the registers by itself."""
+PLAIN_WORK = 100
+"""[dense quadratic] Operations per coordinate beyond which a step is more than elementwise."""
+CALL_BYTES = 2**21
+"""[a million runs] A block holds tiles up to this size, to spread the cost of a call."""
+CELLS_TOGETHER = 32
+"""[32-cell sweep] The most cells that share one draw of the noise."""
+
+# Sums and products.
+SPAN = 32
+"""[logistic regression] The shortest loop that LLVM vectorises, and the longest sum that XLA
+leaves in one loop."""
+MOST_TERMS = 32
+"""[logistic regression] The most terms of a sum that are written out in one loop."""
+LARGE_MATRIX = 512
+"""[dense quadratic] From this size a matrix that all runs share is worth a library's product."""
+LARGE_PRODUCT, LONG_PRODUCT = 2**18, 256
+"""[ReLU network 784–128–10] And two matrices of a run, from this many multiplications or terms."""
+PIECE = 8
+"""[Huber regression] XLA copies this many numbers as one vector, and more one by one."""
+MOST_CHOICES = 128
+"""[MLP] The most classes for which a label's gradient is a choice, and not a scatter."""
+
+
+def chunk_steps(noise_bytes: int, runs_last: bool, cells: int, guarded: bool) -> int:
+    """[d = 2 to 256] Long chunks spread fixed costs, and short ones keep noise in the cache."""
+    if cells > 1:  # each cell's state is copied in and out once a chunk
+        return 64 if cells >= 16 else 32
+    if noise_bytes <= 512:
+        return 32
+    if not runs_last:
+        return 2
+    return 8 if guarded or noise_bytes < 4096 else 4
+
+
+def widest_tile(coordinates: int, step: Cost, runs_last: bool, cells: int, guarded: bool) -> int:
+    """[the shapes and models] The most runs of a tile."""
+    if runs_last and cells > 1 and coordinates <= 4:
+        return VECTOR_RUNS  # such a step is straight code, and leaves the cache to the noise
+    if runs_last:  # [early stopping] runs that end early leave their lanes idle
+        return 128 if guarded else max(CACHE_ELEMENTS // coordinates, 128)
+    if step.matrix_work:
+        return min(16, 2 * CACHE_ELEMENTS // step.largest)
+    if step.largest <= 2 * coordinates and step.work <= PLAIN_WORK * coordinates:
+        return CACHE_ELEMENTS // coordinates
+    # Data, or a matrix that the runs share, is read once for all of a tile.
+    return min(64, 32 * CACHE_ELEMENTS // coordinates)
+
+
+def narrowest_tile(coordinates: int) -> int:
+    """[10 runs, d = 2] With runs last, a few idle lanes cost less than short loops do."""
+    return 32 if coordinates < 8 else 8

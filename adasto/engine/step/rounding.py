@@ -1,0 +1,151 @@
+"""Whether rounding or underflow may have decided what `stop` said of a run.
+
+Compensation keeps every update, but the gradient is taken at the rounded parameters. A coordinate
+that rests between two floats therefore feels no force from where it really is. That is harmless at
+a minimum and in a dead unit, and it hides the instability of a saddle.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.flatten_util import ravel_pytree
+
+from adasto.engine.step import motion
+from adasto.engine.step.stepper import Run, is_narrow
+from adasto.engine.step.tracked import RUNNING, Tracked, UserCode
+from adasto.jaxprs.traced import trace, without_dead_code
+from adasto.problems.oracle import of_step
+from adasto.results.status import Status
+
+_DRAWS = 32
+"""Noisy gradients that are averaged."""
+_NUDGE = 8
+"""In last bits. One alone could vanish in the rounding of the loss."""
+_LANCZOS_STEPS = 24
+
+
+def is_in_doubt(status: Any, any_coordinate: Callable[[Any], Any]) -> Any:
+    """The runs that `is_unresolved` has to look at. `any_coordinate` tests their motion flags."""
+    underflowed = any_coordinate(motion.has_underflowed)
+    stuck = any_coordinate(lambda x: motion.is_stuck(x) | motion.was_stuck_at_first(x))
+    return (status == RUNNING) & (stuck | underflowed) | (status == Status.STOPPED) & underflowed
+
+
+def is_unresolved(
+    code: UserCode, draw: Callable[..., Any], constants: Any, tracked: Tracked
+) -> jax.Array:
+    """The verdict on a run that stopped, or that reached the last step."""
+    run = tracked.run
+    up_to_date = list(map(motion.note_underflow, tracked.motion, run.iterate, strict=True))
+
+    def flagged(test: Callable[[Any], Any]) -> list[jax.Array]:
+        pairs = zip(up_to_date, run.iterate, strict=True)
+        return [test(flags) & (not is_narrow(leaf)) for flags, leaf in pairs]
+
+    def stops_at(iterate: list[jax.Array]) -> jax.Array:
+        return code.watch(constants, run._replace(iterate=iterate))[0]
+
+    stuck, underflowed = flagged(motion.is_stuck), flagged(motion.has_underflowed)
+    # What underflowed came back sooner than it would have. Did it take that to stop the run?
+    stopped_early = ~stops_at(
+        jax.tree.map(lambda x, low: jnp.where(low, 0, x), run.iterate, underflowed)
+    )
+    one_bit_short = stops_at(jax.tree.map(jnp.add, run.iterate, _last_bits(run, stuck)))
+
+    first = Run.first(run.key, *code.start(constants, run.key))
+    none = [jnp.zeros_like(x) for x in stuck]
+    places = (run, stuck, underflowed), (first, flagged(motion.was_stuck_at_first), none)
+    gradient = functools.partial(_gradient, code, draw, constants)
+    hidden = lax.map(
+        lambda place: _hides_instability(gradient, run.step, *place),
+        jax.tree.map(lambda *both: jnp.stack(both), *places),
+    )
+    return jnp.where(tracked.status == RUNNING, one_bit_short | hidden.any(), stopped_early)
+
+
+def _last_bits(run: Run, chosen: list[jax.Array]) -> list[jax.Array]:
+    """For the chosen coordinates, the step to the next float in the direction they were pushed."""
+    return [
+        jnp.where(
+            mask, jnp.nextafter(x, jnp.where(rest < 0, -jnp.inf, jnp.inf).astype(x.dtype)) - x, 0
+        )
+        for x, rest, mask in zip(run.iterate, run.lost, chosen, strict=True)
+    ]
+
+
+def _gradient(code: UserCode, draw: Any, constants: Any, run: Run) -> tuple[jax.Array, jax.Array]:
+    """The mean of the noisy gradient and of its magnitude, as vectors like the iterate."""
+
+    def observe(run: Run) -> list[jax.Array]:
+        return code.propose(constants, run, of_step(draw(run.key, run.step // 2), run.step))[2]
+
+    observe_only, _ = without_dead_code(trace(observe, run))  # the optimizer may have no derivative
+    zeros = jnp.zeros_like(ravel_pytree(run.iterate)[0])
+
+    def add(sums: Any, salt: jax.Array) -> tuple[Any, None]:
+        grad = ravel_pytree(observe_only(run._replace(key=run.key ^ salt)))[0].astype(zeros.dtype)
+        grad = jnp.pad(grad, (0, zeros.size - grad.size)) / _DRAWS  # lookahead's slow copy has none
+        return (sums[0] + grad, sums[1] + jnp.abs(grad)), None
+
+    return lax.scan(add, (zeros, zeros), lax.iota(np.uint32, _DRAWS))[0]
+
+
+def _hides_instability(
+    gradient: Callable[[Run], Any], steps: Any, run: Run, stuck: Any, underflowed: Any
+) -> jax.Array:
+    """Whether the loss curves down along coordinates whose true position the gradient missed."""
+    point, unravel = ravel_pytree(run.iterate)
+    nudge = _NUDGE * ravel_pytree(_last_bits(run, stuck))[0]
+
+    def gradient_at(x: jax.Array) -> Any:
+        return gradient(run._replace(iterate=unravel(x)))
+
+    means, sizes = lax.map(gradient_at, jnp.stack([point, point + nudge]))
+    force, size = means[1] - means[0], sizes[0]
+    # That a coordinate did not move in n steps bounds its learning rate. A smaller force than this
+    # could then not have grown a deviation by a factor of e.
+    matters = (nudge != 0) & (jnp.sqrt(steps.astype(point.dtype)) * jnp.abs(force) > _NUDGE * size)
+    blind = matters | ravel_pytree(underflowed)[0]
+
+    def curvature(direction: jax.Array) -> jax.Array:
+        return jnp.where(blind, jax.jvp(gradient_at, (point,), (direction,))[1][0], 0)
+
+    try:
+        lowest, largest = _extreme_eigenvalues(curvature, blind, point.dtype)
+    except Exception:  # the gradient has no derivative, as with a callback: assume the worst
+        return blind.any()
+    is_kink = (force * nudge < 0) & (
+        jnp.abs(force) > 100 * jnp.maximum(size, largest * jnp.abs(nudge))
+    )
+    return (lowest < -100 * jnp.finfo(point.dtype).eps * largest) | is_kink.any()
+
+
+def _extreme_eigenvalues(
+    multiply: Callable[[jax.Array], jax.Array], within: jax.Array, dtype: Any
+) -> tuple[jax.Array, jax.Array]:
+    """By Lanczos: a symmetric matrix's lowest eigenvalue or 0, and its largest in magnitude."""
+    count = min(_LANCZOS_STEPS, within.size)
+    first = jnp.where(within, jnp.sin(1 + 17 * lax.iota(dtype, within.size) ** 1.5), 0)
+
+    def unfinished(carry: Any) -> jax.Array:
+        turn, _, vector, diagonal, _ = carry
+        left = jnp.linalg.norm(vector)
+        return (turn < count) & (left > 100 * jnp.finfo(dtype).eps * jnp.abs(diagonal).max())
+
+    def extend(carry: Any) -> Any:
+        turn, previous, vector, diagonal, beside = carry
+        length = jnp.linalg.norm(vector)
+        product = multiply(unit := vector / length)
+        own = product @ unit
+        rest = product - own * unit - length * previous
+        return turn + 1, unit, rest, diagonal.at[turn].set(own), beside.at[turn].set(length)
+
+    zeros = jnp.zeros(count, dtype)
+    *_, diagonal, beside = lax.while_loop(unfinished, extend, (0, 0 * first, first, zeros, zeros))
+    values = jnp.linalg.eigvalsh(jnp.diag(diagonal) + 2 * jnp.diag(beside[1:], 1))
+    return jnp.minimum(values[0], 0), jnp.abs(values).max()

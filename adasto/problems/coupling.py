@@ -1,0 +1,85 @@
+"""A probe of whether a loss is a mean over examples, so that a batch may be split or joined."""
+
+import functools
+from typing import Any
+
+import jax
+import jax.extend.random
+import jax.numpy as jnp
+import numpy as np
+
+from adasto.jaxprs.compiling import run_now
+from adasto.problems.examples import DataSet, Sampler, take_rows
+from adasto.problems.inputs import working_dtype
+from adasto.problems.loss import Loss
+from adasto.problems.oracle import fixed_key
+
+_SPREADS = (0, 0.03, 0.3)
+"""How far from the start to look. At the start itself, zero weights can hide a coupling."""
+
+
+def is_mean(loss: Loss, examples: DataSet | Sampler, part_size: int) -> bool:
+    """Whether the loss of a batch is the mean of the losses of its parts.
+
+    A loss that refuses batches of other sizes is taken not to be. One probe serves a whole trace.
+    """
+    if "is mean" not in loss.findings:
+        loss.findings["is mean"] = _probe(loss, examples, part_size)
+    return loss.findings["is mean"]
+
+
+def _probe(loss: Loss, examples: DataSet | Sampler, part_size: int) -> bool:
+    parts = max(4, 32 // part_size)
+    rows = np.random.RandomState(0).randint(examples.size, size=parts * part_size)
+
+    def at(start: Any, spread: Any) -> tuple[jax.Array, jax.Array]:
+        params = jax.tree.map(lambda x: x + (spread * _scatter(x.shape)).astype(x.dtype), start)
+        batch = take_rows(examples.everything(working_dtype(start), fixed_key), rows)
+        split = jax.tree.map(lambda x: x.reshape(parts, part_size, *x.shape[1:]), batch)
+        value = functools.partial(loss, params, key=_even_key)
+        return value(batch), jax.vmap(value)(split)
+
+    def values() -> tuple[jax.Array, jax.Array]:
+        return jax.vmap(at, (None, 0))(loss.start(fixed_key()), np.array(_SPREADS, np.float32))
+
+    try:
+        whole, pieces = run_now(values)
+    except Exception:  # a fault of the loss itself shows when it is called with its own batch
+        return False
+    tolerance = max(1e-4, 4 * float(jnp.finfo(whole.dtype).eps))
+    finite = np.isfinite(whole) & np.isfinite(pieces).all(axis=1)
+    whole, pieces = whole[finite].astype(float), pieces[finite].astype(float)
+    close = np.abs(whole - pieces.mean(axis=1)) <= tolerance * np.abs(pieces).mean(axis=1)
+    return bool(finite.any() and close.all())
+
+
+def _scatter(shape: tuple[int, ...]) -> jax.Array:
+    """Numbers in [−1, 1] with no pattern to speak of, which compile faster than random ones."""
+    places = jax.lax.iota(np.float32, int(np.prod(shape))).reshape(shape)
+    return jnp.sin(1 + 17 * places * jnp.sqrt(places))
+
+
+def _even_key() -> jax.Array:
+    """A key whose draws are one number repeated, so that dropout treats all batches alike."""
+    return jax.random.wrap_key_data(jnp.full(1, 2**29, np.uint32), impl=_even_generator())
+
+
+@functools.cache
+def _even_generator() -> Any:
+    # The number starts low, where dropout keeps a unit, and creeps up so that rejection ends.
+    creep = np.uint32(2**24)
+
+    def bits(key: jax.Array, width: int, shape: Any) -> jax.Array:
+        word = key[0].astype(f"uint{max(width, 32)}")
+        word = word << (width - 32) if width > 32 else word >> (32 - width)
+        return jnp.full(shape, word, f"uint{width}")
+
+    return jax.extend.random.define_prng_impl(
+        key_shape=(1,),
+        seed=lambda seed: jnp.zeros(1, np.uint32),
+        split=lambda key, shape: jnp.broadcast_to(key + creep, (*shape, 1)),
+        random_bits=bits,
+        fold_in=lambda key, _: key + creep,
+        name="adasto_even",
+        tag="even",
+    )
