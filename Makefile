@@ -2,14 +2,18 @@
 BIN := .venv/bin
 VERSION := $(shell cat .python-version)
 PYTHON ?= python$(VERSION)
+PYTEST := $(BIN)/python -m pytest -n auto --maxprocesses 4 --dist worksteal
 
-.PHONY: run test lint bench experiments accelerator-check
+.PHONY: run test test-slow lint bench experiments accelerator-check
 
 run: .venv/.base
 	$(BIN)/adasto escape $(ARGS)
 
 test: .venv/.dev
-	$(BIN)/python -m pytest -n auto --maxprocesses 4 $(ARGS)
+	$(PYTEST) -m "not slow" $(ARGS)
+
+test-slow: .venv/.dev
+	$(PYTEST) -m slow $(ARGS)
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

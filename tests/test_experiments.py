@@ -23,6 +23,8 @@ def test_conclusions(name):
 def test_a_race_notices_a_peer_that_does_other_work():
     race = dataclasses.replace(cases.additive("d = 3", 3, 500, 50), numba=None)
     with jax.numpy_rank_promotion("allow"):
-        assert race.row()[0] == "d = 3"
+        assert race.row(seconds=0)[0] == "d = 3"
         with pytest.raises(AssertionError, match="disagrees"):
-            dataclasses.replace(race, numba=lambda: 1.2 * race.ours()).row()
+            dataclasses.replace(
+                race, numba=lambda task: 1.2 * dataclasses.replace(race, task=task).ours()
+            ).row(0)

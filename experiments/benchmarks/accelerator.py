@@ -13,9 +13,9 @@ _TESTS = (
     "tests/engine/host/test_devices.py::test_the_accelerator_plan_equals_the_cpu_plan",
     "tests/engine/host/test_devices.py::test_sweeps_and_splitting_under_the_accelerator_plan",
     "tests/studies/test_simulate.py::test_stop_gives_the_exact_first_step_and_freezes_everything",
-    "tests/studies/test_simulate.py::test_a_bad_gradient_ends_its_run_alone_at_the_exact_step",
-    "tests/studies/test_simulate.py::test_rounding_never_looks_like_a_trap",
-    "tests/studies/test_simulate.py::test_compensation_in_bfloat16",
+    "tests/engine/step/test_divergence.py::test_a_bad_gradient_ends_its_run_alone_at_the_exact_step",
+    "tests/engine/step/test_rounding.py::test_rounding_never_looks_like_a_trap",
+    "tests/engine/step/test_rounding.py::test_16_bits_round_as_in_the_users_loop",
 )
 
 

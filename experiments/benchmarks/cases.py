@@ -14,11 +14,11 @@ from experiments.benchmarks import workloads as work
 from experiments.benchmarks.races import Race
 
 
-def _numba(name: str, *args: Any) -> Callable[[], Any]:
-    def job() -> Any:
+def _numba(name: str, *args: Any) -> Callable[[peers.Task], Any]:
+    def job(task: peers.Task) -> Any:
         from experiments.benchmarks import numba_peers
 
-        return getattr(numba_peers, name)(*args)
+        return getattr(numba_peers, name)(task.runs, task.steps, *args)
 
     return job
 
@@ -45,7 +45,7 @@ def additive(
         None,
         True,
     )
-    numba = _numba("bump", runs, steps, init) if plain else None
+    numba = _numba("bump", init) if plain else None
     init = np.zeros(init, float if race.get("x64") else np.float32) if type(init) is int else init
     problem = adasto.Problem(loss, init, noise or adasto.noise.gaussian())
     task = peers.Task(init, *peers.additive(loss, init, law), optimizer, runs, steps, stop, cells)
@@ -61,16 +61,16 @@ def on_data(
 
 
 def logistic(name: str, runs: int, steps: int, **race: Any) -> Race:
-    numba = _numba("logistic", runs, steps, *work.cancer(), 8)
+    numba = _numba("logistic", *work.cancer(), 8)
     start = np.zeros(30, np.float32)
     return on_data(name, work.logistic, start, work.cancer(), 8, runs, steps, numba=numba, **race)
 
 
 def goals() -> Iterator[Race]:
     yield additive("d = 2", 2, 4096, 16_000, goal=10)
-    yield additive("d = 16", 16, 4096, 2000, goal=8)
-    yield additive("d = 256", 256, 512, 1000, goal=5)
-    yield logistic("logistic regression, d = 30, batch 8", 2048, 2000, goal=4)
+    yield additive("d = 16", 16, 4096, 2000, goal=12)
+    yield additive("d = 256", 256, 512, 1000, goal=8)
+    yield logistic("logistic regression, d = 30, batch 8", 2048, 2000, goal=6)
     yield on_data(
         "MLP, 2,368 weights, batch 16",
         work.mlp,
@@ -79,9 +79,9 @@ def goals() -> Iterator[Race]:
         16,
         128,
         1000,
-        goal=2,
+        goal=3,
     )
-    yield additive("32-cell sweep, d = 2", 2, 1024, 4000, cells=np.linspace(0.05, 0.2, 32), goal=8)
+    yield additive("32-cell sweep, d = 2", 2, 1024, 4000, cells=np.linspace(0.05, 0.2, 32), goal=10)
     yield early_stopping()
 
 
@@ -95,7 +95,8 @@ def early_stopping() -> Race:
         optimizer=lambda: optax.sgd(0.05),
         loss=work.log_cosh,
         stop=lambda x: jnp.abs(x[0]) > 0.515,
-        goal=20,
+        goal=25,
+        grows="runs",
     )
 
 
@@ -103,25 +104,29 @@ def optimizers() -> Iterator[Race]:
     def clipped() -> Any:
         return optax.chain(optax.clip_by_global_norm(1.0), optax.adam(0.01))
 
-    for dim, runs, steps, goal in ((2, 4096, 8000, 10), (16, 4096, 1000, 8), (256, 256, 1000, 5)):
+    for dim, runs, steps, goal in (
+        (2, 4096, 8000, 8),
+        (16, 4096, 1000, 9.6),
+        (256, 256, 1000, 6.4),
+    ):
         size: Any = (dim, runs, steps)
         yield additive(f"Adam, d = {dim}", *size, optimizer=lambda: optax.adam(0.01), goal=goal)
         yield additive(
             f"RMSProp, d = {dim}", *size, optimizer=lambda: optax.rmsprop(0.01), goal=goal
         )
-    yield additive("annealed, d = 2", 2, 4096, 8000, optimizer=adasto.annealed, goal=10)
+    yield additive("annealed, d = 2", 2, 4096, 8000, optimizer=adasto.annealed, goal=8)
     yield additive("clipped Adam, d = 16", 16, 4096, 1000, optimizer=clipped)
 
 
 def shapes() -> Iterator[Race]:
     for dim, runs, steps, goal in (
-        (1, 5000, 13_001, 8),
-        (3, 3000, 7001, 8),
-        (20, 1000, 3001, 8),
-        (300, 200, 1001, 5),
+        (1, 5000, 13_001, 10),
+        (3, 3000, 7001, 10),
+        (20, 1000, 3001, 12),
+        (300, 200, 1001, 8),
     ):
         yield additive(f"log-cosh loss, d = {dim}", dim, runs, steps, loss=work.log_cosh, goal=goal)
-    yield additive("coupled chain, d = 20", 20, 1000, 3001, loss=work.chain, goal=8)
+    yield additive("coupled chain, d = 20", 20, 1000, 3001, loss=work.chain, goal=12)
     yield additive("d = 10,000", 10_000, 30, 300)
     yield additive("10 runs, d = 2", 2, 10, 1_000_000)
     yield additive("10 runs, d = 100", 100, 10, 50_000)
@@ -213,4 +218,4 @@ def growing_batch() -> Race:
     problem = adasto.Problem.from_data(work.logistic, init, work.cancer(), size)
     draw, gradient = peers.growing_batches(work.logistic, work.cancer(), size)
     task = peers.Task(init, draw, gradient, work.own_optimizer, 512, 400)
-    return Race("a batch that grows to 121", problem, task)
+    return Race("a batch that grows to 121", problem, task, grows="runs")

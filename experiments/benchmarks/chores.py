@@ -1,5 +1,6 @@
 """Timings that are not races between whole studies. Each gives rows of (work, time, remark)."""
 
+import itertools
 import subprocess
 import sys
 import tempfile
@@ -9,6 +10,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 
 import adasto
@@ -85,10 +87,53 @@ def overheads() -> Rows:
 
         def saving() -> Any:
             Path(folder, "progress").unlink(missing_ok=True)
-            return job(2 * 10**6, execution=adasto.Execution(snapshot=f"{folder}/progress"))()
+            return job(10**6, execution=adasto.Execution(snapshot=f"{folder}/progress"))()
 
-        bare, saved = _side_by_side(job(2 * 10**6), saving, rounds=3)
-    yield "a snapshot, 4,096 runs × 2 million steps", duration(saved), f"{saved / bare - 1:+.1%}"
+        bare, saved = _side_by_side(job(10**6), saving, rounds=2)
+    yield "a snapshot, 4,096 runs × a million steps", duration(saved), f"{saved / bare - 1:+.1%}"
+
+
+def second_studies() -> Rows:
+    """The fixed cost of a call: each is ten steps long, with a rebuilt problem and a new rate."""
+    rates = (0.01 * 1.01**k for k in itertools.count())
+    size: Any = {"steps": 10, "runs": 64}
+
+    def digits() -> adasto.Problem:
+        return adasto.Problem.from_data(work.mlp, work.mlp_start(), work.digits(), 16)
+
+    def grid(cells: int) -> Any:
+        axis = {"rate": next(rates) * np.geomspace(1, 10, cells)}
+        return adasto.sweep(lambda rate: (adasto.landscapes.well(), optax.adam(rate)), axis, **size)
+
+    jobs = {
+        "well": lambda: adasto.simulate(adasto.landscapes.well(), optax.adam(next(rates)), **size),
+        "MLP": lambda: adasto.simulate(digits(), optax.adam(next(rates)), **size),
+        "a sweep of 12 cells": lambda: grid(12),
+        "a sweep of 1,000 cells": lambda: grid(1000),
+    }
+    for name, job in jobs.items():
+        jax.clear_caches()
+        timed = Timed(job).repeat(3)
+        yield f"a second study: {name}", duration(timed.best), f"first call {duration(timed.first)}"
+
+
+def plain_and_reshuffled() -> Rows:
+    def ratio(job: Any, other: Any) -> tuple[str, str]:
+        base, slower = _side_by_side(job, other, rounds=2)
+        return duration(slower), f"{slower / base:.1f} times the default"
+
+    def job(problem: adasto.Problem, **execution: Any) -> Any:
+        size: Any = {"steps": 10_000, "runs": 4096, "record": None}
+        how = adasto.Execution(**execution)
+        return lambda: adasto.simulate(problem, optax.sgd(0.01), **size, execution=how)
+
+    yield '`plan="plain"`, d = 2', *ratio(job(_BUMP[0]), job(_BUMP[0], plan="plain"))
+    data = work.random_examples(32, 5)
+    init = {"w": np.zeros(5), "b": 0.0}
+    both = (
+        adasto.Problem.from_data(work.regression, init, data, 1, reshuffle=x) for x in (False, True)
+    )
+    yield "`reshuffle=True`, 32 rows, batch 1", *ratio(*map(job, both))
 
 
 def a_million_runs() -> Rows:
@@ -140,4 +185,12 @@ def cold_starts() -> Rows:
             yield f"`{name}`", duration(timed.repeat(1).best), "in a new process"
 
 
-ALL = (updates, splitting, overheads, a_million_runs, cold_starts)
+ALL = (
+    updates,
+    splitting,
+    overheads,
+    second_studies,
+    plain_and_reshuffled,
+    a_million_runs,
+    cold_starts,
+)

@@ -1,8 +1,10 @@
 """One study done by adasto and by its peers, which must agree on the answer."""
 
 import dataclasses
+import functools
+import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Literal
 
 import jax
 import numpy as np
@@ -19,8 +21,7 @@ HEADER = (
     "Fastest peer",
     "Ratio",
     "Goal",
-    "Ratio, wide peer",
-    "First call (peer's)",
+    "Compiling (peer's)",
 )
 
 
@@ -30,9 +31,11 @@ class Race:
     problem: adasto.Problem
     task: peers.Task
     goal: float = 1
-    numba: Callable[[], Any] | None = None
+    numba: Callable[[peers.Task], Any] | None = None
     record: adasto.Record | None = None
     x64: bool = False
+    grows: Literal["steps", "runs"] = "steps"
+    """What is scaled to make the job long enough."""
 
     def ours(self) -> Any:
         task = self.task
@@ -46,41 +49,56 @@ class Race:
             lambda rate: (problem, optimizer(rate)), {"rate": task.cells}, **size
         ).params
 
-    def row(self) -> list[str]:
+    def row(self, seconds: float = 0.55) -> list[str]:
+        """The race at a size that takes adasto about so long."""
         with jax.enable_x64(self.x64):
-            return self._row()
-
-    def _row(self) -> list[str]:
-        on_cpu = jax.default_backend() == "cpu"
-        ours, rivals = Timed(self.ours), dict[str, Timed]()
-
-        def take_turns(rival: Timed) -> Timed:
-            """So that a busy moment of the machine does not fall on one side alone."""
-            ours.repeat(3)
-            return rival.repeat(1)
-
-        styles = {"vmap of scan": peers.vmap_of_scan, "scan of batch": peers.scan_of_batch}
-        for name, style in styles.items():
-            rivals[name] = take_turns(Timed(style(self.task)))
-        best_style = styles[min(rivals, key=lambda name: rivals[name].best)]
-        if self.numba and on_cpu:
-            rivals["Numba"] = take_turns(Timed(self.numba))
-        for name, rival in rivals.items():
-            self._check_agreement(name, ours.output, rival.output)
-        fastest = min(rivals, key=lambda name: rivals[name].best)
-        wide = take_turns(Timed(best_style(self.task, wide=True))).best if on_cpu else np.inf
-        peer = take_turns(take_turns(rivals[fastest]))
-        ratio = peer.best / ours.best
+            first = Timed(self.ours).repeat(1)
+            name, first_of_peer = self._scaled(1 / 4)._fastest_peer()
+            race = self._scaled(self._factor(first.best, seconds))
+            ours, peer = Timed(race.ours), Timed(race._peers()[name])
+            # In turns, so that a busy moment of the machine does not fall on one side alone.
+            for _ in range(2 if self.goal > 1 else 1):
+                ours.repeat(2)
+                peer.repeat(1)
+            race._check_agreement(name, ours.output, peer.output)
+        ratio = min(peer.first, peer.best) / ours.best
         return [
             self.name,
-            f"{self.task.runs:,} × {self.task.steps:,}",
+            f"{race.task.runs:,} × {race.task.steps:,}",
             duration(ours.best),
-            f"{duration(peer.best)}, {fastest}",
+            f"{duration(ratio * ours.best)}, {name}",
             f"**{ratio:.1f}×**",
             f"{self.goal:g}×" + (" missed" if ratio < self.goal else ""),
-            f"{min(wide, peer.best) / ours.best:.1f}×",
-            f"{ours.first:.1f} s ({peer.first:.1f} s)",
+            f"{first.first - first.best:.1f} s ({first_of_peer:.1f} s)",
         ]
+
+    def _scaled(self, factor: float) -> Race:
+        size = {self.grows: math.ceil(factor * getattr(self.task, self.grows))}
+        return dataclasses.replace(self, task=dataclasses.replace(self.task, **size))
+
+    def _factor(self, took: float, wanted: float) -> float:
+        """A multiple of a quarter. Part of a call's time does not grow with the job."""
+        fixed = Timed(dataclasses.replace(self, task=dataclasses.replace(self.task, steps=1)).ours)
+        work = max(took - fixed.repeat(1).best, took / 4)
+        return max(1, math.ceil(4 * (1 + (wanted - took) / work)) / 4)
+
+    def _peers(self) -> dict[str, Callable[[], Any]]:
+        jobs = {
+            "vmap of scan": peers.vmap_of_scan(self.task),
+            "scan of batch": peers.scan_of_batch(self.task),
+        }
+        if self.numba and jax.default_backend() == "cpu":
+            jobs["Numba"] = functools.partial(self.numba, self.task)
+        return jobs
+
+    def _fastest_peer(self) -> tuple[str, float]:
+        """Its name, and what its first call takes beyond a later one."""
+        ours = self.ours()
+        rivals = {name: Timed(job).repeat(1) for name, job in self._peers().items()}
+        for name, rival in rivals.items():
+            self._check_agreement(name, ours, rival.output)
+        name = min(rivals, key=lambda name: rivals[name].best)
+        return name, rivals[name].first - rivals[name].best
 
     def _check_agreement(self, name: str, ours: Any, theirs: Any) -> None:
         """The squared norms of the last parameters must look like draws from one law."""
