@@ -1,6 +1,7 @@
-"""NumPy arrays that JAX can use on the CPU where they lie."""
+"""NumPy arrays on the host: ones that JAX can use where they lie, and a question about many."""
 
 import math
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -34,3 +35,12 @@ def is_frozen(array: np.ndarray) -> bool:
 
 def _with_bases(array: np.ndarray) -> list[np.ndarray]:
     return [array, *(_with_bases(array.base) if isinstance(array.base, np.ndarray) else [])]
+
+
+def any_entry(arrays: Iterable[np.ndarray], leading: tuple[int, ...]) -> np.ndarray:
+    """Over the leading axes that some boolean arrays share, whether any entry is true."""
+    found = np.zeros(leading, bool)
+    for hits in arrays:
+        if hits.any():
+            found |= hits.reshape(*leading, -1).any(axis=-1)
+    return found

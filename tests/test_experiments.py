@@ -11,6 +11,8 @@ from experiments import NAMES
 from experiments.benchmarks import cases
 from experiments.harness import Size
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.parametrize("name", NAMES)
 def test_conclusions(name):

@@ -10,7 +10,7 @@ from adasto.arguments import whole_number
 _WORDS = {"yes": True, "on": True, "no": False, "off": False, "none": None}
 
 
-def axes(texts: list[str]) -> dict[str, list[Any]]:
+def axes(texts: list[str]) -> dict[str, Any]:
     """A grid from `name=a,b,c`, `name=first:last:count` and `name=first:last:count:log`."""
     grid = {}
     for text in texts:
@@ -34,6 +34,8 @@ def axes(texts: list[str]) -> dict[str, list[Any]]:
             type(x) is float and x.is_integer() for x in values
         )
         grid[name] = [int(x) for x in values] if whole else values
+        if len({isinstance(x, str) for x in values}) > 1:  # such as momentum=none,0.9
+            grid[name] = {str(x): x for x in values}
     return grid
 
 

@@ -80,7 +80,12 @@ def sweep(
     shown = [name if "learning_rate" in axes else each.text for name, each in methods.items()]
     subject = f"{'; '.join(shown)} on {'; '.join(tasks)}"
     size = f"{estimate.value.size:,} cells of {runs:,.0f} runs and {steps:,.0f} steps"
-    report.study(result, f"{subject}: {size}, seed {seed}", problem=problem, optimizer=optimizer)
+    report.study(
+        result,
+        f"{subject}: {size}, seed {seed}",
+        problem="; ".join(tasks),
+        optimizer="; ".join(methods),
+    )
     if result.has_stop:
         fall = options.DEFAULT_DROP if drop is None else f"{drop:g}"
         report.add(f"A run has escaped once its loss has fallen by {fall}.")

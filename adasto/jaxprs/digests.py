@@ -54,6 +54,8 @@ def describe_operation(name: str, params: dict[str, Any], context: Any, opaque: 
     """An equation without its operands. What it cannot describe is appended to `opaque`."""
     if name in CALLS:
         return _describe(params[CALLS[name]], opaque)
+    if name == "reduce":  # its jaxpr says what its Python function does
+        params = params | {"computation": None}
     settings = (f"{key}={_describe(value, opaque)}" for key, value in sorted(params.items()))
     return f"{name}[{' '.join(settings)}]{_describe_context(context)}"
 

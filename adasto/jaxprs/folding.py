@@ -23,7 +23,10 @@ _ELEMENTWISE: dict[str, Callable[..., np.ndarray]] = {
     "cos": np.cos,
     "div": np.divide,
     "exp": np.exp,
+    "expm1": np.expm1,
     "log": np.log,
+    "log1p": np.log1p,
+    "logistic": lambda x: 1 / (1 + np.exp(-x)),
     "max": np.maximum,
     "min": np.minimum,
     "mul": np.multiply,
@@ -32,6 +35,7 @@ _ELEMENTWISE: dict[str, Callable[..., np.ndarray]] = {
     "sin": np.sin,
     "sqrt": np.sqrt,
     "square": np.square,
+    "tanh": np.tanh,
     "sub": np.subtract,
     "convert_element_type": np.positive,
     "copy": np.positive,
@@ -79,9 +83,7 @@ def fold(equation: Any, inputs: Sequence[Any]) -> Known | None:
     if not all(type(x) in (Known, core.Literal) for x in inputs):
         return None
     name, params, output = equation.primitive.name, equation.params, equation.outvars[0].aval
-    if not is_float(output.dtype) or any(
-        type(x) is core.Literal and np.iscomplexobj(x.val) for x in inputs
-    ):
+    if not is_float(output.dtype):
         return None
     known = [x if type(x) is Known else Known.of(x.val, np.dtype(float)) for x in inputs]
     from_grid = output.weak_type and any(x.from_grid for x in known)
@@ -102,8 +104,9 @@ def _evaluate(
     if name in _RESHAPES:
         if first.ndim == 1:
             return first
-        same_order = first[0].size == math.prod(shape) and params.get("dimensions") is None
-        return first.reshape(-1, *shape) if same_order or name == "squeeze" else None
+        axes = list(params.get("broadcast_dimensions") or params.get("dimensions") or ())
+        same_order = axes == sorted(axes) and first[0].size == math.prod(shape)
+        return first.reshape(-1, *shape) if same_order else None
     if name == "integer_pow":
         return first ** float(params["y"])
     if name in _ELEMENTWISE:

@@ -10,6 +10,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.extend import core
@@ -101,6 +102,7 @@ class _Builder:
         return Graph(fresh, nodes, self.inline(jaxpr, [*given, *fresh], nodes))
 
     def inline(self, jaxpr: core.Jaxpr, args: list[Any], nodes: list[Node]) -> list[Any]:
+        jaxpr = _in_plain_primitives(jaxpr)
         consts = map(self.read, jaxpr.consts, (x.aval for x in jaxpr.constvars), strict=True)
         values = dict(zip(jaxpr.all_invars, [*consts, *args], strict=True))
 
@@ -108,6 +110,8 @@ class _Builder:
             if isinstance(atom, core.Var):
                 return values[atom]
             dtype = atom.aval.dtype
+            if jnp.issubdtype(dtype, jnp.complexfloating):
+                return Table(np.asarray(atom.val, dtype))
             return Known.of(atom.val, dtype) if is_float(dtype) else atom
 
         for equation in jaxpr.eqns:
@@ -118,8 +122,13 @@ class _Builder:
     def add(self, equation: Any, inputs: list[Any], nodes: list[Node]) -> list[Any]:
         primitive, params, bodies = equation.primitive, equation.params, ()
         name = primitive.name
-        if name in CALLS and not (name == "jit" and is_sealed(params["jaxpr"])):
+        is_foldable = inputs and all(type(x) is Known for x in inputs)
+        if name in CALLS and (is_foldable or name != "jit" or not is_sealed(params["jaxpr"])):
             return self.inline(params[CALLS[name]], inputs, nodes)
+        if name == "custom_linear_solve":
+            before, count = sum(params["const_lengths"][:2]), params["const_lengths"].solve
+            operands = [*inputs[before : before + count], *inputs[sum(params["const_lengths"]) :]]
+            return self.inline(params["jaxprs"].solve, operands, nodes)
         if name in FOLDED and (known := fold(equation, inputs)):
             return [known]
         if name in ("cond", "while", "scan") and not params.get("branches_platforms"):
@@ -151,7 +160,7 @@ class _Builder:
             carry = inputs[second:]
             test = self.graph(params["cond_jaxpr"], inputs[:first], len(carry))
             return (
-                {},
+                {"rank": params["cond_jaxpr"].out_avals[0].ndim},
                 carry,
                 [test, self.graph(params["body_jaxpr"], inputs[first:second], len(carry))],
             )
@@ -159,6 +168,15 @@ class _Builder:
         plain = {key: params[key] for key in ("length", "reverse", "unroll")}
         body = self.graph(params["jaxpr"], inputs[:consts], carried + scanned)
         return plain | {"carried": carried}, inputs[consts:], [body]
+
+
+def _in_plain_primitives(jaxpr: core.Jaxpr) -> core.Jaxpr:
+    """Some of JAX's functions stay Python objects in a jaxpr until it is lowered."""
+    if not jaxpr.is_high:
+        return jaxpr
+    whole = jax.jit(core.jaxpr_as_fun(jaxpr.with_consts([])))
+    low = whole.trace(*(var.aval for var in jaxpr.all_invars)).lojax.jaxpr
+    return low.with_consts([*low.consts, *jaxpr.consts])
 
 
 def _literal_if(value: Any, special: Sequence[float]) -> Any:
@@ -199,7 +217,7 @@ def _control_flow(node: Node, inputs: list[Any], run: Callable[..., list[Any]]) 
     if name == "cond":
         return lax.switch(inputs[0], [lambda each=each: run(each, []) for each in node.bodies])
     if name == "while":
-        return lax.while_loop(lambda x: run(node.bodies[0], x)[0], lambda x: run(body, x), inputs)
+        return _while(lambda x: run(node.bodies[0], x)[0], lambda x: run(body, x), inputs, **params)
     carried = params.pop("carried")
 
     def turn(carry: list[Any], scanned: list[Any]) -> tuple[list[Any], list[Any]]:
@@ -208,3 +226,18 @@ def _control_flow(node: Node, inputs: list[Any], run: Callable[..., list[Any]]) 
 
     carry, stacked = lax.scan(turn, inputs[:carried], inputs[carried:], **params)
     return [*carry, *stacked]
+
+
+def _while(test: Callable[..., Any], body: Callable[..., Any], first: list[Any], rank: int) -> Any:
+    if not rank:
+        return lax.while_loop(test, body, first)
+
+    # `vmap` leaves one condition per entry of the leading axes, and each entry loops on its own.
+    def turn(carry: list[Any]) -> list[Any]:
+        going = test(carry)
+        return [
+            lax.select(lax.broadcast_in_dim(going, old.shape, range(rank)), new, old)
+            for old, new in zip(carry, body(carry), strict=True)
+        ]
+
+    return lax.while_loop(lambda carry: test(carry).any(), turn, first)

@@ -38,7 +38,7 @@ class Noise:
     def objective(self, loss: Loss, params: Any, keys: EvaluationKeys, count: Any) -> jax.Array:
         return loss(params, key=lambda: keys(1))
 
-    def seems_finite(self, loss: Loss, params: Any) -> jax.Array:
+    def seems_finite(self, loss: Loss, params: Any, exactly: Any) -> jax.Array:
         return jnp.isfinite(self.objective(loss, params, fixed_key, 0))
 
     def draw(self, key: jax.Array, pair: Any, params: Any) -> Any:

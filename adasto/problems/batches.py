@@ -12,8 +12,8 @@ import numpy as np
 from jax import lax
 
 from adasto.problems.coupling import is_mean
-from adasto.problems.examples import DataSet, Sampler
-from adasto.problems.inputs import working_dtype
+from adasto.problems.examples import DataSet, Sampler, take_rows
+from adasto.problems.inputs import has_narrow_leaf, working_dtype
 from adasto.problems.loss import Loss
 from adasto.problems.objectives import ROWS_AT_ONCE, mean_over_batches, mean_over_rows
 from adasto.problems.oracle import EvaluationKeys, Observation, Properties, fixed_key
@@ -37,18 +37,25 @@ class MiniBatches:
     def objective(self, loss: Loss, params: Any, keys: EvaluationKeys, count: Any) -> jax.Array:
         """The loss of all the data or, if it couples examples, its mean over training batches."""
         data = self.examples.everything(working_dtype(params), keys)
-        if is_mean(loss, self.examples, min(self.batch_size, _PROBE_ROWS)):
+        # In 16 bits, a sum over more rows than the training batch's may overflow.
+        part_size = min(self.batch_size, _PROBE_ROWS)
+        if not has_narrow_leaf(params) and is_mean(loss, self.examples, part_size):
             return mean_over_rows(loss, params, data, functools.partial(keys, 1))
         rows = self.examples.batches(self.batch_size, least=ROWS_AT_ONCE)
-        return mean_over_batches(loss, params, data, rows, functools.partial(keys, 1))
 
-    def seems_finite(self, loss: Loss, params: Any) -> jax.Array:
+        def fetch(batch: jax.Array) -> Any:
+            return take_rows(data, self.examples.relabelled(batch, keys))
+
+        return mean_over_batches(loss, params, fetch, rows, functools.partial(keys, 1))
+
+    def seems_finite(self, loss: Loss, params: Any, exactly: Any) -> jax.Array:
         data = self.examples.everything(working_dtype(params), fixed_key)
 
         def is_finite_on(every: int, params: Any) -> jax.Array:
             # Batches of the training size suit any loss, so this needs no probe.
             rows = self.examples.batches(self.batch_size, least=0, every=every)
-            return jnp.isfinite(mean_over_batches(loss, params, data, rows, fixed_key))
+            fetch = functools.partial(take_rows, data)
+            return jnp.isfinite(mean_over_batches(loss, params, fetch, rows, fixed_key))
 
         every = math.ceil(self.examples.size / ROWS_AT_ONCE)
         finite = is_finite_on(every, params)
@@ -59,9 +66,9 @@ class MiniBatches:
             tied, _ = lax.optimization_barrier((params, carry))  # or XLA lifts it out of the loop
             return True, is_finite_on(1, tied)
 
-        # If the subsample's loss is not finite, confirm on all the data. Under vmap a `cond`
-        # would always take both branches, and a loop turns only if some run needs it.
-        settled = finite | ~is_finite(params)
+        # If the subsample's loss is not finite, or may not do, confirm on all the data. Under
+        # vmap a `cond` would always take both branches, and a loop turns only when needed.
+        settled = finite & ~exactly | ~is_finite(params)
         return lax.while_loop(lambda carry: ~carry[0], confirm, (settled, finite))[1]
 
     def draw(self, key: jax.Array, pair: Any, params: Any) -> Any:

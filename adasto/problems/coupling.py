@@ -1,12 +1,15 @@
 """A probe of whether a loss is a mean over examples, so that a batch may be split or joined."""
 
+import contextlib
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.extend.random
 import jax.numpy as jnp
 import numpy as np
+import optax
 
 from adasto.jaxprs.compiling import run_now
 from adasto.problems.examples import DataSet, Sampler, take_rows
@@ -14,8 +17,9 @@ from adasto.problems.inputs import working_dtype
 from adasto.problems.loss import Loss
 from adasto.problems.oracle import fixed_key
 
-_SPREADS = (0, 0.03, 0.3)
+_SPREADS = (0, 0.03, 0.3, 2)
 """How far from the start to look. At the start itself, zero weights can hide a coupling."""
+_ROWS = 128
 
 
 def is_mean(loss: Loss, examples: DataSet | Sampler, part_size: int) -> bool:
@@ -29,28 +33,50 @@ def is_mean(loss: Loss, examples: DataSet | Sampler, part_size: int) -> bool:
 
 
 def _probe(loss: Loss, examples: DataSet | Sampler, part_size: int) -> bool:
-    parts = max(4, 32 // part_size)
-    rows = np.random.RandomState(0).randint(examples.size, size=parts * part_size)
+    parts = max(4, _ROWS // part_size)
+    rng = np.random.RandomState(0)
+    rows = rng.randint(examples.size, size=parts * part_size)
+    # A rare class or weight may be all that couples the examples.
+    unusual = examples.unusual_rows()[: len(rows) // 2]
+    rows[rng.permutation(len(rows))[: len(unusual)]] = unusual
+    others, swapped = rng.permutation(rows), rng.rand(len(rows)) < 0.5
+    crossed = np.array(
+        [rows, others, np.where(swapped, others, rows), np.where(swapped, rows, others)]
+    )
 
-    def at(start: Any, spread: Any) -> tuple[jax.Array, jax.Array]:
+    def at(start: Any, spread: Any) -> tuple[jax.Array, jax.Array, jax.Array]:
         params = jax.tree.map(lambda x: x + (spread * _scatter(x.shape)).astype(x.dtype), start)
-        batch = take_rows(examples.everything(working_dtype(start), fixed_key), rows)
-        split = jax.tree.map(lambda x: x.reshape(parts, part_size, *x.shape[1:]), batch)
-        value = functools.partial(loss, params, key=_even_key)
-        return value(batch), jax.vmap(value)(split)
+        data = examples.everything(working_dtype(start), fixed_key)
 
-    def values() -> tuple[jax.Array, jax.Array]:
-        return jax.vmap(at, (None, 0))(loss.start(fixed_key()), np.array(_SPREADS, np.float32))
+        def value(rows: Any, key: Callable[[], jax.Array] = _even_key) -> jax.Array:
+            return loss(params, take_rows(data, rows), key=key)
 
-    try:
-        whole, pieces = run_now(values)
-    except Exception:  # a fault of the loss itself shows when it is called with its own batch
-        return False
+        # With real random numbers, a mean over examples is still a sum over places in the batch.
+        across = jax.vmap(functools.partial(value, key=fixed_key))(crossed)
+        return value(rows), jax.vmap(value)(rows.reshape(parts, part_size)), across
+
+    def values(widen: bool) -> Any:
+        start = loss.start(fixed_key())
+        start = optax.tree.cast(start, working_dtype(start)) if widen else start
+        return jax.vmap(at, (None, 0))(start, np.array(_SPREADS, np.float32))
+
+    # 16 bits would hide a coupling, but a loss may insist on them.
+    for widen in (True, False):
+        # A fault of the loss itself shows when it is called with its own batch.
+        with contextlib.suppress(Exception):
+            return _agree(*run_now(functools.partial(values, widen)))
+    return False
+
+
+def _agree(whole: np.ndarray, pieces: np.ndarray, across: np.ndarray) -> bool:
+    """Each has a row per point. Those where the loss is not finite say nothing."""
     tolerance = max(1e-4, 4 * float(jnp.finfo(whole.dtype).eps))
-    finite = np.isfinite(whole) & np.isfinite(pieces).all(axis=1)
-    whole, pieces = whole[finite].astype(float), pieces[finite].astype(float)
-    close = np.abs(whole - pieces.mean(axis=1)) <= tolerance * np.abs(pieces).mean(axis=1)
-    return bool(finite.any() and close.all())
+    finite = np.isfinite(np.column_stack([whole, pieces, across])).all(axis=1)
+    whole, pieces, across = (x[finite].astype(float) for x in (whole, pieces, across))
+    splits = np.abs(whole - pieces.mean(axis=1)) <= tolerance * np.abs(pieces).mean(axis=1)
+    scale = np.abs(across).mean(axis=1) + np.abs(pieces).mean(axis=1)
+    adds = np.abs(across @ [1, 1, -1, -1]) <= tolerance * scale
+    return bool(finite.any() and splits.all() and adds.all())
 
 
 def _scatter(shape: tuple[int, ...]) -> jax.Array:

@@ -61,6 +61,21 @@ class DataSet:
             self._derived[plan] = frozen_copy(np.resize(passes, shape))
         return self._derived[plan]
 
+    def relabelled(self, rows: jax.Array, keys: EvaluationKeys) -> jax.Array:
+        """`batches` under a random permutation of the data, so that no two runs group it alike."""
+        return _shuffled(jax.random.key_data(keys(0)), 0, rows, self.size)
+
+    def unusual_rows(self) -> np.ndarray:
+        """Those with the extreme values of each leaf's first columns."""
+        if "unusual" not in self._derived:
+            leaves = [x for x in jax.tree.leaves(self.data) if isinstance(x, np.ndarray)]
+            columns = [x.reshape(len(x), x[0].size)[:, :8].real for x in leaves]
+            extremes = [pick(x, axis=0) for x in columns for pick in (np.argmax, np.argmin)]
+            self._derived["unusual"] = np.concatenate(
+                [np.zeros(0, int), *sorted(extremes, key=len)]
+            )
+        return self._derived["unusual"]
+
     def row_indices(self, key: jax.Array, pair: Any, index: jax.Array) -> jax.Array:
         """Row numbers for two steps, of shape (2, len(index))."""
         return _row_indices(key, pair, index, self.size, self.steps_per_epoch)
@@ -91,6 +106,12 @@ class Sampler:
         rows = np.arange(0, self.size, every, dtype=np.int32)
         return np.resize(rows, (max(1, len(rows) // batch_size), batch_size))
 
+    def relabelled(self, rows: jax.Array, keys: EvaluationKeys) -> jax.Array:
+        return rows
+
+    def unusual_rows(self) -> np.ndarray:
+        return np.zeros(0, int)
+
     def row_indices(self, key: jax.Array, pair: Any, index: jax.Array) -> None:
         """Nothing is drawn ahead: the sampler may read the settings of a grid's cell."""
 
@@ -105,6 +126,9 @@ class Sampler:
 
 def take_rows(data: Any, rows: Any) -> Any:
     return jax.tree.map(lambda table: jnp.take(table, rows, axis=0, mode="clip"), data)
+
+
+_shuffled = jax.jit(variates.shuffled, static_argnums=3)
 
 
 @jax.jit(static_argnums=(3, 4))

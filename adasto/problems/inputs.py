@@ -69,6 +69,10 @@ def as_params(tree: Any) -> Any:
     return jax.tree.map(convert, tree)
 
 
+def has_narrow_leaf(params: Any) -> bool:
+    return any(leaf.dtype.itemsize < 4 for leaf in jax.tree.leaves(params))
+
+
 def working_dtype(params: Any) -> np.dtype:
     """The precision of noise and data: that of the widest parameter, and at least float32."""
     wide = any(leaf.dtype == np.float64 for leaf in jax.tree.leaves(params))

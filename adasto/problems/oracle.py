@@ -42,8 +42,8 @@ class Oracle(Protocol):
         """The true objective after `count` updates, or an unbiased estimate of it."""
         ...
 
-    def seems_finite(self, loss: Loss, params: Any) -> jax.Array:
-        """False only if the objective is not finite. True may rest on part of a large data set."""
+    def seems_finite(self, loss: Loss, params: Any, exactly: Any) -> jax.Array:
+        """Whether the objective is finite. Unless `exactly`, True may rest on part of the data."""
         ...
 
     def draw(self, key: jax.Array, pair: Any, params: Any) -> Any:

@@ -59,9 +59,9 @@ class ScheduledBatches:
         last = jnp.maximum(count - 1, 0)  # the step that led here
         return self._at_size(loss, last, lambda fixed: fixed.objective(loss, params, keys, count))
 
-    def seems_finite(self, loss: Loss, params: Any) -> jax.Array:
+    def seems_finite(self, loss: Loss, params: Any, exactly: Any) -> jax.Array:
         size = _GROUP if is_mean(loss, self.examples, 1) else self._sizes(loss)[-1]
-        return MiniBatches(self.examples, size).seems_finite(loss, params)
+        return MiniBatches(self.examples, size).seems_finite(loss, params, exactly)
 
     def draw(self, key: jax.Array, pair: Any, params: Any) -> None:
         """Nothing is drawn ahead, since the number of draws changes."""

@@ -50,7 +50,7 @@ class Judge:
     def unresolved(self, among: Any = True) -> np.ndarray:
         """Over (cell, run). Nothing is compiled unless a run's flags leave a doubt."""
         ensemble = self._driver.ensemble
-        found = among & is_in_doubt(ensemble.status, ensemble.any_coordinate)
+        found = among & is_in_doubt(ensemble.read())
         for cell in np.flatnonzero(found.any(axis=1)).tolist():
             runs = np.flatnonzero(found[cell])
             found[cell, runs] = self._verdict(cell, ensemble.read(cell, runs))

@@ -33,6 +33,7 @@ def command(capsys, monkeypatch, tmp_path):
     return run
 
 
+@pytest.mark.slow
 def test_escape_by_default(tmp_path):
     ran = subprocess.run(
         [sys.executable, "-m", "adasto", "escape"],
@@ -90,6 +91,7 @@ def test_sweep(command):
     assert adaptive == sorted(adaptive, reverse=True)
     assert "beta=0.8, s=0.5: " in command(f"sweep -g beta=0.6,0.8 -g s=0:0.5:2 {SMALL} --save s.nc")
     command("show s.nc --figure s.pdf")
+    assert "momentum=none: " in command(f"sweep -o sgd -g momentum=none,0.9 {SMALL}")
 
 
 @pytest.mark.parametrize("name", ["polyak_sgd", "sophia", "optax.contrib.momo"])

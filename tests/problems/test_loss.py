@@ -110,7 +110,7 @@ def first_loss(loss, batch_size, data=ROWS, start=1.0, runs=1):
 @pytest.mark.parametrize("rows", [ROWS, np.repeat(ROWS, 60)], ids=["small", "large"])
 def test_the_objective_of_a_loss_that_couples_examples_is_its_mean_over_training_batches(rows):
     # The variance within n independent rows is, on average, (n − 1)/n of the whole's.
-    assert first_loss(lambda w, x: w * x.var(), 2, rows) == pytest.approx(0.25 / 2, abs=0.01)
+    assert_mean(first_loss(lambda w, x: w * x.var(), 2, rows, runs=100), 0.25 / 2)
     assert first_loss(lambda w, x: w * x.sum(), 4, rows) == pytest.approx(2, rel=1e-5)
 
 
@@ -154,3 +154,42 @@ def test_each_run_evaluates_a_random_objective_for_itself():
     result = simulate(problem, optax.sgd(0.0), steps=1, runs=2000, record=Record(at=[1]))
     found = adasto.stats.mean(result, "loss", step=1)
     assert 0 < found.low < 0.2 < found.high
+
+
+def against_shuffled_targets(w, batch, key):
+    return jnp.mean((w - batch[0] * jax.random.permutation(key, batch[1])) ** 2)
+
+
+def weighted(w, batch):
+    return jnp.average((w - batch[0]) ** 2, weights=batch[2])
+
+
+def normalised(w, batch):
+    x = batch[0].astype(w.dtype)
+    return jnp.mean((w * (x - x.mean()) / (x.std() + 0.1) - 9) ** 2)
+
+
+@pytest.mark.parametrize(
+    ("loss", "dtype"),
+    [(against_shuffled_targets, float), (weighted, float), (normalised, jnp.bfloat16)],
+)
+def test_couplings_that_are_easy_to_miss(loss, dtype):
+    x = np.random.default_rng(0).normal(size=3000)
+    data, start = (x, x, np.where(np.arange(3000) == 1234, 100.0, 1.0)), jnp.zeros((), dtype)
+    problem = Problem.from_data(loss, start, data, power_law(1, -1))
+    with pytest.raises(ValueError, match="not the mean of its examples"):
+        simulate(problem, optax.sgd(0.1), steps=99, runs=1)
+
+
+def test_the_objective_gets_jax_arrays():
+    assert first_loss(lambda w, x: jnp.mean(w * x.at[:, 0].set(3.0)), 4, np.ones((9, 2))) == 2
+
+
+@pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float16])
+def test_the_objective_of_16_bits_neither_overflows_nor_loses_terms(dtype):
+    def loss(w, x):
+        return jnp.sum((x.astype(dtype) * w) ** 2) / len(x)
+
+    problem = Problem.from_data(loss, jnp.asarray(8, dtype), np.ones(600_000), 16)
+    metrics = simulate(problem, optax.sgd(0.0), steps=1, runs=1).metrics
+    np.testing.assert_allclose([metrics["loss"], metrics["grad_norm_sq"]], [[[64]], [[256]]], 1e-3)

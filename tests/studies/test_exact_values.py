@@ -9,6 +9,8 @@ import adasto
 from adasto import power_law
 from tests.cases import assert_mean, bowl, flat, params_at
 
+pytestmark = pytest.mark.slow
+
 
 def step_sizes(gamma, eps):
     """η_n and the last w when p = 0 and q = w_0 = 1."""

@@ -192,6 +192,7 @@ def test_the_public_step_gives_the_same_runs_and_has_a_derivative():
         assert jax.grad(total)(0.1) == pytest.approx(float(difference), rel=1e-6)
 
 
+@pytest.mark.slow
 def test_importing_has_no_side_effects():
     code = """
         import os, sys
@@ -209,6 +210,7 @@ def test_importing_has_no_side_effects():
     output_of(python(code))
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 def test_memory_does_not_grow_with_steps_and_a_million_runs_fit():
     # Not getrusage, whose peak a child inherits from its parent.
@@ -225,6 +227,7 @@ def test_memory_does_not_grow_with_steps_and_a_million_runs_fit():
     assert million < 2e9
 
 
+@pytest.mark.slow
 def test_ctrl_c_returns_promptly_and_the_bar_shows():
     code = """
         import signal, adasto, optax

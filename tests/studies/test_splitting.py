@@ -9,6 +9,8 @@ import adasto
 from adasto import Problem, noise, tail_probability
 from tests.cases import assert_coverage, assert_mean, bowl, flat, linear_escape, linear_survival
 
+pytestmark = pytest.mark.slow
+
 STEPS = [10, 100, 400, 1000]
 
 

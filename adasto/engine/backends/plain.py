@@ -73,17 +73,19 @@ class PlainFunctions:
         return jax.tree.map(lambda x: x[None], jax.vmap(one)(indices))
 
     def advance(self, forms: list[Any], settings: Any, block: Tracked, route: Any) -> Any:
-        program, (start, half, marks, recorded) = self.program, route[:HEADER]
+        program, (start, horizon, marks, recorded) = self.program, route[:HEADER]
         constants = program.signature.unpack(settings[0], forms)
 
         def step(before: Tracked) -> Tracked:
             run = before.run
             drawn = of_step(program.draw(run.key, run.step // 2), run.step)
-            after = program.advance(constants, before, drawn, half)
+            after = program.advance(constants, before, drawn, horizon // 2)
             return optax.tree.where(before.status == RUNNING, after, before)
 
         def record(runs: Tracked, slots: list[jax.Array], mark: jax.Array) -> Any:
-            columns, is_finite = jax.vmap(program.measure, (None, 0))(constants, runs)
+            columns, is_finite = jax.vmap(program.measure, (None, 0, None))(
+                constants, runs, horizon
+            )
             slots = [x.at[:, mark].set(column) for x, column in zip(slots, columns, strict=True)]
             return runs._replace(status=end_if(is_finite, runs.status)), slots
 

@@ -90,14 +90,14 @@ class Backend(Protocol):
     def kernel(self, request: Request, background: Background) -> Kernel: ...
 
 
-def route(slots: int, start: int, end: int, half: int, checkpoints: np.ndarray) -> np.ndarray:
-    """Go from step `start` to `end`, record at up to `slots` checkpoints, and watch after `half`.
+def route(slots: int, start: int, end: int, horizon: int, checkpoints: np.ndarray) -> np.ndarray:
+    """Go from step `start` to `end`, of a study of `horizon` steps, and record at checkpoints.
 
-    It holds `start`, `half`, the numbers of marks and of checkpoints, and then the marks.
+    It holds `start`, `horizon`, the numbers of marks and of checkpoints, and then the marks.
     """
     marks = np.full(HEADER + slots + 1, end, np.int32)
     count = len(checkpoints)
-    marks[:HEADER] = start, half, count + (count == 0 or checkpoints[-1] < end), count
+    marks[:HEADER] = start, horizon, count + (count == 0 or checkpoints[-1] < end), count
     marks[HEADER : HEADER + count] = checkpoints
     return marks
 

@@ -140,9 +140,7 @@ class Driver:
         while True:
             start = max(step, 0)
             slots, step = pacing.leg(step, target, kernel.stride / tiles, kernel.shape.slots)
-            marks = route(
-                kernel.shape.slots, start, step, pacing.steps // 2, pacing.checkpoints[slots]
-            )
+            marks = route(kernel.shape.slots, start, step, pacing.steps, pacing.checkpoints[slots])
             began = time.perf_counter()
             state, values = kernel.advance(tables, settings, state, marks)
             status = np.asarray(state.status)[: len(block.cells), : len(block.runs)]
@@ -176,7 +174,7 @@ class Driver:
         kernel = self._kernel(guarded=True)
 
         def fill(block: Block) -> None:
-            marks = route(kernel.shape.slots, 0, 0, 0, np.zeros(1))
+            marks = route(kernel.shape.slots, 0, 0, -1, np.zeros(1))
             _, values = kernel.advance(*self._load(kernel, block, fresh=False), marks)
             place = (block.cells[0], block.runs)
             later = checkpoints >= ensemble.step[place][:, None]

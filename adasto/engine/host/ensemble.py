@@ -7,6 +7,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from adasto.arrays import any_entry
 from adasto.engine.host.snapshot import require_fit
 from adasto.engine.step import motion
 from adasto.engine.step.stepper import Run
@@ -96,16 +97,7 @@ class Ensemble:
 
     def stuck(self) -> np.ndarray:
         """Live runs with a coordinate that was pushed and never moved."""
-        return self.running & self.any_coordinate(motion.is_stuck)
-
-    def any_coordinate(self, test: Callable[[np.ndarray], np.ndarray]) -> np.ndarray:
-        """Whether the motion flags of any coordinate of a run pass a test."""
-        found = np.zeros(self.step.shape, bool)
-        for flags in self.state.motion:
-            hits = test(flags)
-            if hits.any():
-                found |= hits.reshape(*found.shape, -1).any(axis=-1)
-        return found
+        return self.running & self._any_coordinate(motion.is_stuck)
 
     def arrays(self) -> dict[str, np.ndarray]:
         """All that changes, under the names that a snapshot uses."""
@@ -139,7 +131,11 @@ class Ensemble:
     def restart_unwatched(self) -> None:
         """Repeat the extended runs whose new steps leave open whether they are stuck."""
         both = motion.UNWATCHED | motion.MOVED
-        self._restart(self.running & self.any_coordinate(lambda x: x & both == motion.UNWATCHED))
+        self._restart(self.running & self._any_coordinate(lambda x: x & both == motion.UNWATCHED))
+
+    def _any_coordinate(self, test: Callable[[np.ndarray], np.ndarray]) -> np.ndarray:
+        """Whether the motion flags of any coordinate of a run pass a test."""
+        return any_entry(map(test, self.state.motion), self.step.shape)
 
     def _restart(self, runs: np.ndarray) -> None:
         self.step[runs], self.status[runs], self.suspect[runs] = NOT_STARTED, RUNNING, False

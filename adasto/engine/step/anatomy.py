@@ -72,10 +72,11 @@ def dissect(update: core.Jaxpr, state: list[Any]) -> Anatomy:
         is_arithmetic = equation.primitive.name in _ARITHMETIC
         return mark | (mark & (2**count - 1)) << count if is_arithmetic else mark
 
-    sources = propagate(update, marks, watch)
-    first = len(sources) - count
-    steering = _upstream(union(sources[:first]), sources[first:])
-    computed = propagate(update, marks, compute)[first:]
+    first = len(propagate(update, marks, watch)) - count
+    # Through floats alone: a leaf that is only compared with something cannot spoil the updates.
+    outputs = propagate(update, marks, compute)
+    computed = outputs[first:]
+    steering = _upstream(union(outputs[:first]), computed)
     accumulators = [
         bool(steering & bit and own & bit << count) for bit, own in zip(bits, computed, strict=True)
     ]

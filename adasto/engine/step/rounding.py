@@ -12,13 +12,16 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 from jax import lax
 from jax.flatten_util import ravel_pytree
 
+from adasto.arrays import any_entry
 from adasto.engine.step import motion
 from adasto.engine.step.stepper import Run, is_narrow
 from adasto.engine.step.tracked import RUNNING, Tracked, UserCode
 from adasto.jaxprs.traced import trace, without_dead_code
+from adasto.problems.inputs import working_dtype
 from adasto.problems.oracle import of_step
 from adasto.results.status import Status
 
@@ -29,11 +32,17 @@ _NUDGE = 8
 _LANCZOS_STEPS = 24
 
 
-def is_in_doubt(status: Any, any_coordinate: Callable[[Any], Any]) -> Any:
-    """The runs that `is_unresolved` has to look at. `any_coordinate` tests their motion flags."""
-    underflowed = any_coordinate(motion.has_underflowed)
-    stuck = any_coordinate(lambda x: motion.is_stuck(x) | motion.was_stuck_at_first(x))
-    return (status == RUNNING) & (stuck | underflowed) | (status == Status.STOPPED) & underflowed
+def is_in_doubt(runs: Tracked) -> np.ndarray:
+    """Which of some runs on the host `is_unresolved` has to look at."""
+
+    def any_coordinate(test: Callable[[Any], Any], leaves: list[np.ndarray]) -> np.ndarray:
+        pairs = zip(leaves, runs.run.iterate, strict=True)
+        return any_entry((test(leaf) for leaf, x in pairs if not is_narrow(x)), runs.status.shape)
+
+    underflowed = any_coordinate(motion.has_underflowed, runs.motion)
+    held = any_coordinate(lambda x: motion.is_stuck(x) | motion.was_stuck_at_first(x), runs.motion)
+    held |= underflowed | any_coordinate(_is_faint, runs.run.iterate)
+    return (runs.status == RUNNING) & held | (runs.status == Status.STOPPED) & underflowed
 
 
 def is_unresolved(
@@ -68,6 +77,15 @@ def is_unresolved(
     return jnp.where(tracked.status == RUNNING, one_bit_short | hidden.any(), stopped_early)
 
 
+def _flat(leaves: list[jax.Array]) -> tuple[jax.Array, Callable[[jax.Array], Any]]:
+    return ravel_pytree(optax.tree.cast(leaves, working_dtype(leaves)))
+
+
+def _is_faint(x: Any) -> Any:
+    """Whether a coordinate vanishes beside 1, as inside a loss such as `sigmoid(x) - 0.5`."""
+    return (x != 0) & (abs(x) < (0 if is_narrow(x) else 4 * jnp.finfo(x.dtype).eps))
+
+
 def _last_bits(run: Run, chosen: list[jax.Array]) -> list[jax.Array]:
     """For the chosen coordinates, the step to the next float in the direction they were pushed."""
     return [
@@ -85,7 +103,7 @@ def _gradient(code: UserCode, draw: Any, constants: Any, run: Run) -> tuple[jax.
         return code.propose(constants, run, of_step(draw(run.key, run.step // 2), run.step))[2]
 
     observe_only, _ = without_dead_code(trace(observe, run))  # the optimizer may have no derivative
-    zeros = jnp.zeros_like(ravel_pytree(run.iterate)[0])
+    zeros = jnp.zeros_like(_flat(run.iterate)[0])
 
     def add(sums: Any, salt: jax.Array) -> tuple[Any, None]:
         grad = ravel_pytree(observe_only(run._replace(key=run.key ^ salt)))[0].astype(zeros.dtype)
@@ -99,30 +117,39 @@ def _hides_instability(
     gradient: Callable[[Run], Any], steps: Any, run: Run, stuck: Any, underflowed: Any
 ) -> jax.Array:
     """Whether the loss curves down along coordinates whose true position the gradient missed."""
-    point, unravel = ravel_pytree(run.iterate)
-    nudge = _NUDGE * ravel_pytree(_last_bits(run, stuck))[0]
+    point, unravel = _flat(run.iterate)
+    nudge = _NUDGE * _flat(_last_bits(run, stuck))[0]
+    faint = ravel_pytree(list(map(_is_faint, run.iterate)))[0] & (nudge == 0)
+    reach = jnp.maximum(_NUDGE * jnp.abs(point), jnp.finfo(point.dtype).eps / 4)
+    nudge = jnp.where(faint, jnp.sign(point) * reach, nudge)
 
     def gradient_at(x: jax.Array) -> Any:
-        return gradient(run._replace(iterate=unravel(x)))
+        return gradient(run._replace(iterate=optax.tree.cast_like(unravel(x), run.iterate)))
 
     means, sizes = lax.map(gradient_at, jnp.stack([point, point + nudge]))
     force, size = means[1] - means[0], sizes[0]
-    # That a coordinate did not move in n steps bounds its learning rate. A smaller force than this
-    # could then not have grown a deviation by a factor of e.
-    matters = (nudge != 0) & (jnp.sqrt(steps.astype(point.dtype)) * jnp.abs(force) > _NUDGE * size)
-    blind = matters | ravel_pytree(underflowed)[0]
+
+    def matters(force: jax.Array) -> jax.Array:
+        # That a coordinate stayed so close in n steps bounds its learning rate. A smaller force
+        # than this could then not have grown a deviation by a factor of e.
+        return (nudge != 0) & (jnp.sqrt(steps.astype(point.dtype)) * jnp.abs(force) > _NUDGE * size)
 
     def curvature(direction: jax.Array) -> jax.Array:
-        return jnp.where(blind, jax.jvp(gradient_at, (point,), (direction,))[1][0], 0)
+        return jax.jvp(gradient_at, (point,), (direction,))[1][0]
 
+    blind = ~faint & matters(force) | ravel_pytree(underflowed)[0]
     try:
-        lowest, largest = _extreme_eigenvalues(curvature, blind, point.dtype)
+        due = curvature(nudge)
     except Exception:  # the gradient has no derivative, as with a callback: assume the worst
         return blind.any()
+    blind |= faint & matters(due) & (jnp.abs(force - due) > jnp.abs(due) / 100)
+    lowest, largest = _extreme_eigenvalues(
+        lambda x: jnp.where(blind, curvature(x), 0), blind, point.dtype
+    )
     is_kink = (force * nudge < 0) & (
         jnp.abs(force) > 100 * jnp.maximum(size, largest * jnp.abs(nudge))
     )
-    return (lowest < -100 * jnp.finfo(point.dtype).eps * largest) | is_kink.any()
+    return (lowest < -100 * jnp.finfo(point.dtype).eps * largest) | (is_kink & ~faint).any()
 
 
 def _extreme_eigenvalues(

@@ -120,11 +120,11 @@ class Stepper:
         seen = seen._replace(grad=jax.tree.map(lax.optimization_barrier, seen.grad))
         return *self.optimizer.update(seen, run.opt_state, run.iterate), seen.grad
 
-    def has_finite_loss(self, state: State) -> jax.Array:
-        """Exact if the loss has been read, and otherwise cheap."""
+    def has_finite_loss(self, state: State, is_last: Any) -> jax.Array:
+        """Exact at the last step or if the loss has been read, and otherwise cheap."""
         if state._loss_was_read:
             return jnp.isfinite(state.loss)
-        return self.oracle.seems_finite(self.loss, state.params)
+        return self.oracle.seems_finite(self.loss, state.params, is_last)
 
 
 def apply_updates(run: Run, updates: Any, opt_state: Any) -> tuple[Run, Any]:

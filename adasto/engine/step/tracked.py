@@ -56,7 +56,7 @@ class UserCode(NamedTuple):
     watch: Callable[..., Any]
     """From a run: what `stop` says, and the terms of the running metrics."""
     measure: Callable[..., Any]
-    """From a run: the other metrics, and whether the loss is finite."""
+    """From a run and the last step: the other metrics, and whether the loss is finite."""
     roles: Roles
 
 
@@ -104,9 +104,11 @@ def seems_sound(code: UserCode, run: Run) -> jax.Array:
     return is_finite(_poisoned(run.iterate, _accumulators(code, run)))
 
 
-def measure(code: UserCode, constants: Any, tracked: Tracked) -> tuple[list[jax.Array], jax.Array]:
+def measure(
+    code: UserCode, constants: Any, tracked: Tracked, horizon: Any
+) -> tuple[list[jax.Array], jax.Array]:
     """The recorded arrays, the running ones last, and whether the loss is finite."""
-    columns, is_loss_finite = code.measure(constants, tracked.run)
+    columns, is_loss_finite = code.measure(constants, tracked.run, horizon)
     steps = jnp.maximum(tracked.run.step, 1)
     for combine, (totals, _) in zip(code.roles.combines, tracked.totals, strict=True):
         columns += [x / steps.astype(x.dtype) if combine == "mean" else x for x in totals]

@@ -31,6 +31,17 @@ def _compared(test: Callable[[Any, Any], Any]) -> Callable[..., Any]:
     return compare
 
 
+def _computed(operation: Callable[..., Any]) -> Callable[..., Any]:
+    def compute(self: _Watched, *others: Any) -> Any:
+        value = operation(self.real, *(x.real if isinstance(x, _Watched) else x for x in others))
+        if type(value) is not float or any(isinstance(x, _Watched) for x in others):
+            return value
+        with np.errstate(all="ignore"):
+            return _Watched(value, operation(self.axis, *others), self.differences)
+
+    return compute
+
+
 class _Watched(float):
     """A float that notes each comparison whose outcome varies along its axis."""
 
@@ -45,6 +56,12 @@ class _Watched(float):
     __lt__, __le__ = _compared(operator.lt), _compared(operator.le)
     __gt__, __ge__ = _compared(operator.gt), _compared(operator.ge)
     __eq__, __ne__ = _compared(operator.eq), _compared(operator.ne)
+    __abs__, __neg__ = _computed(operator.abs), _computed(operator.neg)
+    __add__ = __radd__ = _computed(operator.add)
+    __mul__ = __rmul__ = _computed(operator.mul)
+    __sub__, __rsub__ = _computed(operator.sub), _computed(lambda x, y: y - x)
+    __truediv__, __rtruediv__ = _computed(operator.truediv), _computed(lambda x, y: y / x)
+    __pow__, __rpow__ = _computed(operator.pow), _computed(lambda x, y: y**x)
 
     def __bool__(self) -> bool:
         return self != 0

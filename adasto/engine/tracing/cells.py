@@ -2,7 +2,8 @@
 
 A cell means what `build` does with plain numbers. Tracing each cell so takes some hundredths of a
 second, which is too long for a large grid. There the floats are traced instead, once, and the
-result is used only if it matches plain traces of the lowest cell and the highest.
+result is used only if it matches plain traces of the lowest cell, the highest, and those most
+sensitive to rounding.
 """
 
 import dataclasses
@@ -52,7 +53,7 @@ class Box(NamedTuple):
     places: np.ndarray
     """With one axis for each of `floats`."""
 
-    def cell(self, index: tuple[int, ...]) -> dict[str, Any]:
+    def cell(self, index: tuple[Any, ...]) -> dict[str, Any]:
         pairs = zip(self.floats.items(), index, strict=True)
         return self.fixed | {name: float(values[k]) for (name, values), k in pairs}
 
@@ -148,18 +149,23 @@ class GridTracer:
         try:
             if branches_differ(self.source.built, box.cell((0,) * len(orders)), box.floats):
                 return None
-            cells = self._with_traced_floats(box)
+            cells, delicate = self._with_traced_floats(box)
         except Exception:  # Python needed a number, or the cells are at fault and will say so
             return None
-        for end in (0, -1):
-            index = tuple(order[end] for order in orders)
-            row = cells.settings.keep([np.ravel_multi_index(index, box.places.shape)])
+        shape = box.places.shape
+        ends = [np.ravel_multi_index([order[k] for order in orders], shape) for k in (0, -1)]
+        for place in dict.fromkeys([*ends, *delicate]):
+            row, index = cells.settings.keep([place]), np.unravel_index(place, shape)
             if not _agree(cells._replace(settings=row), self._alone(box.cell(index))):
                 return None
         is_defined = np.isfinite(cells.settings.values).all()  # where Python might have raised
         return cells if is_defined else None
 
-    def _with_traced_floats(self, box: Box) -> _Cells:
+    def _with_traced_floats(self, box: Box) -> tuple[_Cells, list[int]]:
+        """The cells, and those of them whose settings depend most on the precision of folding.
+
+        A trace does not tell Python's arithmetic, in float64, from that of `jax.numpy`.
+        """
         names = [name for name, values in box.floats.items() if len(values) > 1]
         found: list[Any] = []
 
@@ -176,12 +182,23 @@ class GridTracer:
         weak = jax.typeof(0.0)
         outer = trace(settings, *[weak] * len(names))
         grid = dict(zip(box.floats, np.meshgrid(*box.floats.values(), indexing="ij"), strict=True))
-        given = [Known(grid[name].ravel(), (), weak.dtype, from_grid=True) for name in names]
-        values = simplify(outer.jaxpr, constant, given).outputs
-        if not all(type(value) is Known for value in values):
-            raise NotImplementedError("build computes something that NumPy does not fold")
-        known = {id(x): value.in_full() for x, value in zip(found[1], values, strict=True)}
-        return self._kept(found[0].lifted(lambda x: known[id(x)]), found[0], box.places.size)
+
+        def folded(in_float64: bool) -> Lifted:
+            given = [Known(grid[name].ravel(), (), weak.dtype, in_float64) for name in names]
+            values = simplify(outer.jaxpr, constant, given).outputs
+            if not all(type(value) is Known for value in values):
+                raise NotImplementedError("build computes something that NumPy does not fold")
+            known = {id(x): value.in_full() for x, value in zip(found[1], values, strict=True)}
+            return found[0].lifted(lambda x: known[id(x)])
+
+        wide, narrow = folded(in_float64=True), folded(in_float64=False)
+        delicate = []
+        for a, b, like in zip(wide.settings, narrow.settings, wide.signature.settings, strict=True):
+            with np.errstate(all="ignore"):
+                gaps = np.nan_to_num(np.abs(a - b) / (np.abs(a) + np.abs(b))).max(axis=1)
+            if gaps.max() > 16 * jax.numpy.finfo(like.dtype).eps:
+                delicate.append(int(gaps.argmax()))
+        return self._kept(wide, found[0], box.places.size), delicate
 
     def _kept(self, lifted: Lifted, traces: Traces, cells: int) -> _Cells:
         lifted = dataclasses.replace(lifted, tables=list(map(self._one_copy, lifted.tables)))

@@ -33,7 +33,7 @@ class Program:
         self.draw = _without_constants(functions["draw"], len(jax.tree.leaves(lifted.signature)))
         """From a key and the number of a pair of steps. It is the same in every cell."""
         self.drawn = one_step(self.draw.output)
-        self.measure = self._trace(tracked.measure, self.types)
+        self.measure = self._trace(tracked.measure, self.types, INDEX)
         self.columns: list[jax.ShapeDtypeStruct] = types_of(self.measure.output[0])
 
     @classmethod

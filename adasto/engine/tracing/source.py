@@ -80,10 +80,10 @@ class Source:
             stops = None if self.stop is None else ask_stop(self.stop, state)
             return stops, [ask_metric(*each, state) for each in running.items()]
 
-        def measure(run: Run) -> tuple[list[Any], jax.Array]:
+        def measure(run: Run, horizon: jax.Array) -> tuple[list[Any], jax.Array]:
             state = stepper.state(run)
             values = [ask_metric(*each, state) for each in others.items()]
-            return values, stepper.has_finite_loss(state)
+            return values, stepper.has_finite_loss(state, run.step == horizon)
 
         start, draw = trace(stepper.start, KEY), trace(stepper.draw, KEY, INDEX)
         iterate, opt_state = types_of(start.output)
@@ -92,7 +92,7 @@ class Source:
             "start": start,
             "propose": trace(stepper.propose, run, one_step(draw.output)),
             "watch": trace(watch, run),
-            "measure": trace(measure, run),
+            "measure": trace(measure, run, INDEX),
             "params": trace(lambda run: [stepper.state(run).params], run),
             "rekey": trace(lambda *args: [stepper.optimizer.rekey(*args)], opt_state, KEY),
             "draw": Traced(draw.jaxpr, [draw.output]),

@@ -86,6 +86,15 @@ def test_other_libraries_and_unusual_operations(loss):
         np.testing.assert_allclose(result.params, under_vmap(*job, 5, 5), rtol=1e-4)
 
 
+def test_a_sampler_that_loops_for_each_example():
+    def sample(key):
+        return jax.random.binomial(key, 10, 0.3)
+
+    job = Problem.from_sampler(lambda w, x: jnp.mean((w - x) ** 2), 0.0, sample, 4), optax.sgd(0.1)
+    result = simulate(*job, steps=2, runs=2, record=None)
+    np.testing.assert_allclose(result.params, [0.92, 1.26], rtol=1e-5)  # as 0.2.0 draws them
+
+
 def test_a_reference_from_outside_may_be_read_but_not_written():
     slope = jax.new_ref(jnp.float32(2))
     problem = Problem(lambda x: -x * slope[...], 0.0)

@@ -18,6 +18,8 @@ from adasto.engine.backends.tuned.plan import plan_for
 from adasto.studies.grid import one_cell
 from tests.cases import assert_same_result, linear_escape, noisy_bowl, output_of, python
 
+pytestmark = pytest.mark.slow
+
 CPU, ACCELERATOR = Execution(devices="cpu"), Execution(plan="accelerator")
 RUNNING = Record({"loss": lambda s: s.loss, "mean": adasto.running_mean(lambda s: s.step % 3)})
 STUDIES = {

@@ -57,6 +57,7 @@ def interruptions(monkeypatch):
     return persist
 
 
+@pytest.mark.slow
 def test_a_study_that_stops_diverges_and_is_packed(path, interruptions):
     def run(**options):
         problem = adasto.datasets.logistic_regression()
@@ -75,6 +76,7 @@ def test_a_study_that_stops_diverges_and_is_packed(path, interruptions):
     assert_same_result(interruptions(lambda: run(execution=Execution(snapshot=path))), whole)
 
 
+@pytest.mark.slow
 def test_a_sweep_with_static_axes_and_diverging_cells(path, interruptions):
     def run(**options):
         def build(dim, rate):
@@ -90,6 +92,7 @@ def test_a_sweep_with_static_axes_and_diverging_cells(path, interruptions):
         assert_same_result(resumed.cell(dim=dim), whole.cell(dim=dim))
 
 
+@pytest.mark.slow
 def test_splitting(path, interruptions):
     def run(**options):
         return adasto.tail_probability(**linear_escape(), steps=400, runs=5000, **options)
@@ -124,6 +127,7 @@ def progress_of(path):
         return np.maximum(saved["0/state.run.step"], 0).mean()
 
 
+@pytest.mark.slow
 def test_real_kills_one_of_them_during_a_write(path):
     before = 0
     for when in ("running", "writing", "ctrl-c", "running"):
@@ -246,6 +250,7 @@ def test_the_check_of_the_code_can_be_waived_but_not_that_of_the_shapes(path):
         simulate(noisy_bowl(3), ADAM, **trusting)
 
 
+@pytest.mark.slow
 def test_the_digests_are_the_same_in_a_new_process(path):
     code = """
         import sys, adasto, optax

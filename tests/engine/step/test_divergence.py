@@ -2,6 +2,7 @@
 
 import functools
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
@@ -57,18 +58,19 @@ def test_divergence_between_checkpoints_and_of_the_loss_alone():
         assert result.params[0] == 4.5 - step
 
 
-def test_an_unread_loss_is_checked_on_a_sample_of_large_data():
+def test_an_unread_loss_is_checked_on_all_of_large_data_by_the_last_step():
     def status(bad_row, record):
         data = np.where(np.arange(6000) == bad_row, -1.0, 1.0)
         problem = Problem.from_data(lambda x, batch: x + jnp.mean(jnp.log(batch)), 0.0, data)
         return simulate(problem, optax.sgd(0.1), steps=2, runs=1, record=record).status[0]
 
     assert status(5998, Record()) == status(5997, None) == Status.DIVERGED
-    assert status(5998, None) == Status.COMPLETED
-    # The sample holds only zeros, and its 0/0 must not end the run.
+    assert status(5998, None) == Status.DIVERGED
+    assert status(-1, None) == Status.COMPLETED
+    # Before that a sample is tried. It holds only zeros, and its 0/0 must not end the run.
     data = np.arange(4000) % 2.0
-    problem = Problem.from_data(lambda x, batch: x + batch.sum() / batch.sum(), 0.0, data)
-    result = simulate(problem, optax.sgd(0.1), steps=2, runs=1, record=None)
+    problem = Problem.from_data(lambda x, batch: x + batch.sum() / batch.sum(), 0.0, data, 64)
+    result = simulate(problem, optax.sgd(0.1), steps=2, runs=1, record=params_at([1]))
     assert result.status[0] == Status.COMPLETED
 
 
@@ -168,3 +170,13 @@ def test_a_sentinel_that_starts_at_infinity_is_no_ruin(execution):
     )
     assert (result.status == Status.COMPLETED).all()
     np.testing.assert_allclose(result.params, 0.9**20, rtol=1e-5)
+
+
+def test_an_average_that_is_only_compared_and_then_reset_is_no_ruin():
+    def loss(w, key):
+        return (w - 2) ** 2 / jnp.where(jax.random.uniform(key) < 0.05, 0, 1)
+
+    plateau = optax.contrib.reduce_on_plateau(patience=10, accumulation_size=5)
+    optimizer = optax.chain(optax.zero_nans(), optax.clip(1.0), optax.sgd(0.05), plateau)
+    result = simulate(Problem(loss, 0.0), optimizer, steps=200, runs=8, record=None)
+    assert (result.status == Status.COMPLETED).all()

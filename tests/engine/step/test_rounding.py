@@ -211,3 +211,15 @@ def test_splitting_allows_for_underflow_too():
     found = adasto.tail_probability(**multiplicative(), steps=60_000, runs=2000)
     assert found.low < trapped_in_logarithms(60_000) < found.high < 0.15
     assert found.unresolved > 0
+
+
+def test_a_saddle_that_rounding_inside_the_loss_hides():
+    def statuses(loss, steps):
+        problem, stop = Problem(loss, 0.0, noise.gaussian(1e-9)), lambda s: abs(s.params) > 1
+        return set(
+            simulate(problem, optax.sgd(0.1), steps=steps, runs=32, stop=stop, record=None).status
+        )
+
+    assert statuses(lambda w: -8 * (jax.nn.sigmoid(w) - 0.5) ** 2, 1000) == {Status.UNRESOLVED}
+    assert statuses(lambda w: 8 * (jax.nn.sigmoid(w) - 0.5) ** 2, 1000) == {Status.COMPLETED}
+    assert statuses(lambda w: -w * w / 2, 20) == {Status.COMPLETED}

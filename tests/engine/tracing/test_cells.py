@@ -78,6 +78,16 @@ def test_one_minus_a_decay_is_taken_in_double_precision(count):
     np.testing.assert_allclose(result.params[:, 0], 1 - 1e-4 / np.sqrt(rests + 1e-12), atol=3e-7)
 
 
+def test_one_minus_a_jax_array_is_taken_in_its_own_precision():
+    def build(decay):
+        return Problem(bowl, 1.0), optax.rmsprop(1e-4, decay=jnp.asarray(decay), eps=1e-12)
+
+    decays = np.r_[0.5, 1 - np.geomspace(0.1, 1e-7, 13), 1.0]
+    result = sweep(build, {"decay": decays}, steps=1, runs=1, record=None)
+    rests = 1 - decays.astype(np.float32)
+    np.testing.assert_allclose(result.params[:, 0], 1 - 1e-4 / np.sqrt(rests + 1e-12), rtol=1e-5)
+
+
 def swallowing(x):
     try:
         return math.sqrt(x)
@@ -91,6 +101,7 @@ RATES = {
     "if": lambda x: 0.3 if x > 1 else 0.1,
     "a swallowed error": lambda x: swallowing(x) / 4,
     "one inner cell": lambda x: 0.01 if isinstance(x, float) and x == 0.5 else x / 4,
+    "an inner band": lambda x: 0.01 if isinstance(x, float) and abs(x - 0.5) < 0.2 else x / 4,
     "one end": lambda x: 0.2 if isinstance(x, float) and not x else x / 4,
     "jax.numpy": lambda x: jnp.exp(-x) * jnp.tanh(x) / 4,
 }

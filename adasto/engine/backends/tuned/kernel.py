@@ -83,20 +83,20 @@ class TunedFunctions:
     def _advance_tile(
         self, loop: TileLoop, settings: jax.Array, block: Tracked, route: jax.Array
     ) -> tuple[Tracked, list[jax.Array]]:
-        (start, half, marks, recorded), layout = route[:HEADER], loop.plan.layout
+        (start, horizon, marks, recorded), layout = route[:HEADER], loop.plan.layout
         tile = jax.vmap(loop.enter)(block)
         empty = self._empty_slots(self.shape.slots, *block.status.shape)
         slots = jax.tree.map(jax.vmap(jax.vmap(layout.pack)), empty)
 
         def measure(row: jax.Array, tile: Tile) -> tuple[PerRun, list[PerRun]]:
             constants, runs = loop.constants(row), loop.whole(tile)
-            values, is_finite = over_runs(self.program.measure, layout, constants, runs)
+            values, is_finite = over_runs(self.program.measure, layout, constants, runs, horizon)
             return over_runs(end_if, layout, is_finite, runs.status), layout.per_run(values)
 
         def to_mark(mark: jax.Array, carry: tuple[Any, ...]) -> tuple[Any, ...]:
             step, tile, slots = carry
             end = route[HEADER + mark]
-            tile = loop.stretch(settings, tile, step, end, half)
+            tile = loop.stretch(settings, tile, step, end, horizon // 2)
 
             def record(turn: jax.Array, carry: tuple[Any, Any]) -> tuple[Any, Any]:
                 # Unless tied to the turn, the metrics are lifted out of the loop and always run.

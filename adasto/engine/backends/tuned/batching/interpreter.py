@@ -109,6 +109,8 @@ def _while(params: dict[str, Any], inputs: list[Any], layout: Layout) -> Sequenc
     test, body = params["cond_jaxpr"], params["body_jaxpr"]
     first, second = params["cond_nconsts"], params["cond_nconsts"] + params["body_nconsts"]
     test_consts, body_consts, carry = inputs[:first], inputs[first:second], inputs[second:]
+    if test.out_avals[0].ndim:  # the user's own `vmap` has left it a condition per entry
+        return None
     while True:
         if any(_per_run_outputs(test, [*test_consts, *carry], layout)):
             return None
