@@ -53,6 +53,7 @@ def test_escape_by_default(tmp_path):
     assert (tmp_path / "escape.png").read_bytes().startswith(b"\x89PNG")
 
 
+@pytest.mark.slow
 def test_escape_with_no_noise_and_with_a_users_own_code(command, tmp_path):
     still = command(f"escape -p well,sigma=0 {SMALL} --json")
     assert (still["escaped"]["value"], still["escape_time"]["50%"]["value"]) == (0, None)
@@ -78,6 +79,7 @@ def test_converge_agrees_with_the_library(command):
     assert "mean loss" in command("show c.nc")
 
 
+@pytest.mark.slow
 def test_sweep(command):
     found = command(
         "sweep -g sigma=1e-4:1:3:log -g optimizer=adaptive,sgd --measure escape-time "
@@ -99,6 +101,7 @@ def test_optimizers_beyond_the_usual_ones(name):
     assert isinstance(catalogue.optimizer(name)(), optax.GradientTransformation)
 
 
+@pytest.mark.slow
 def test_compare_and_check(command):
     found = command(f"compare annealed sgd,learning_rate=1e-4 {SMALL} --json --figure c.png")
     assert found["difference"]["high"] < 0

@@ -90,6 +90,7 @@ def test_is_traced_once(make):
     )
 
 
+@pytest.mark.slow
 @each(ALL)
 @pytest.mark.parametrize("x64", [False, True])
 def test_settings_of_any_scalar_type(make, x64):
@@ -105,6 +106,7 @@ def test_settings_of_any_scalar_type(make, x64):
             chex.assert_trees_all_close(first, other, rtol=1e-6, atol=1e-7)
 
 
+@pytest.mark.slow
 @each(ALL)
 def test_a_traced_rate(make):
     both = jax.jit(jax.vmap(lambda rate: descend(make(rate))["a"]))(jnp.array([0.1, 0.2]))
@@ -138,6 +140,7 @@ def test_counts_saturate(make):
     assert all(x.min() >= 0 for x in jax.tree.leaves(state) if x.dtype == jnp.int32)
 
 
+@pytest.mark.slow
 @each(ALL)
 def test_optax_wrappers(make):
     alone = descend(make(0.1), {"a": PARAMS["a"]})["a"]
@@ -178,13 +181,14 @@ def test_inject_hyperparams(factory, settings):
     )
 
 
+@pytest.mark.slow
 def test_sharded_parameters():
     code = """
         import jax
         jax.config.update("jax_platforms", "cpu")
         jax.config.update("jax_num_cpu_devices", 2)
         import jax.numpy as jnp, numpy as np
-        from tests.test_optimizer_contract import ALL
+        from tests.optim.test_contract import ALL
         for kind in (jax.sharding.AxisType.Auto, jax.sharding.AxisType.Explicit):
             mesh = jax.make_mesh((2,), ("x",), (kind,))
             plain = jnp.arange(8.0)

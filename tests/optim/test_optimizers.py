@@ -197,6 +197,7 @@ def test_an_unlagged_update_drifts_under_skewed_noise_and_a_lagged_one_does_not(
     assert adasto.stats.mean(ends(False)).low > 0.05
 
 
+@pytest.mark.slow
 def test_annealed_matches_tuned_adam_on_digits_at_any_gradient_scale():
     problem, (x, y) = adasto.datasets.mlp(32, part="train"), adasto.datasets.load("digits", "test")
 
@@ -210,6 +211,7 @@ def test_annealed_matches_tuned_adam_on_digits_at_any_gradient_scale():
         assert accuracy(optax.chain(optax.scale(scale), adasto.annealed())) > tuned - 0.01 > 0.95
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["logistic_regression", "robust_regression", "low_rank"])
 def test_the_recipe_carries_over(name):
     problem, rates = getattr(adasto.datasets, name)(), [1e-3, 3e-3, 1e-2, 3e-2]

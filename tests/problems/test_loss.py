@@ -107,6 +107,7 @@ def first_loss(loss, batch_size, data=ROWS, start=1.0, runs=1):
     return result.metrics["loss"].squeeze()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("rows", [ROWS, np.repeat(ROWS, 60)], ids=["small", "large"])
 def test_the_objective_of_a_loss_that_couples_examples_is_its_mean_over_training_batches(rows):
     # The variance within n independent rows is, on average, (n − 1)/n of the whole's.
@@ -144,6 +145,7 @@ def test_dropout_does_not_pass_for_coupling():
     assert_mean(simulate(problem, optax.sgd(1.0), steps=50, runs=200, record=None).params, 25)
 
 
+@pytest.mark.slow
 def test_each_run_evaluates_a_random_objective_for_itself():
     assert_mean(first_loss(with_dropout, 8, ROWS[45:55], runs=500), -0.5)
 
@@ -185,6 +187,7 @@ def test_the_objective_gets_jax_arrays():
     assert first_loss(lambda w, x: jnp.mean(w * x.at[:, 0].set(3.0)), 4, np.ones((9, 2))) == 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float16])
 def test_the_objective_of_16_bits_neither_overflows_nor_loses_terms(dtype):
     def loss(w, x):

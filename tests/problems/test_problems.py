@@ -78,6 +78,7 @@ def test_a_growing_batch_has_exactly_its_size():
     np.testing.assert_array_equal(result.samples, np.cumsum([0, *sizes]))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "make",
     [
@@ -228,6 +229,7 @@ def test_logistic_regression_reaches_the_optimum_that_scipy_finds():
     np.testing.assert_allclose(result.params["w"].mean(axis=0), best, atol=4e-3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("make", [datasets.robust_regression, datasets.mlp])
 def test_real_problems_train_and_generalise(make):
     held_out = make(part="test")

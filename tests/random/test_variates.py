@@ -59,6 +59,7 @@ def test_normals_equal_box_muller_in_numpy(dtype, tolerance):
     np.testing.assert_allclose(ours[:, radius > 0.05], expected[:, radius > 0.05], atol=tolerance)
 
 
+@pytest.mark.slow
 def test_normal_tails_in_400_million_draws():
     limits = np.array([2.0, 3, 4, 5, 5.5], np.float32)
 
@@ -76,6 +77,7 @@ def test_the_radius_has_32_bits():
     assert np.sqrt(-2 * np.log(smallest)) > 6.7
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("noise", "law"),
     [

@@ -134,6 +134,7 @@ def test_staying_covers_and_watches_every_step():
         assert_coverage(found.sel(step=step), inside ** (31 - step), most=0.975)
 
 
+@pytest.mark.slow
 def test_rates_cover():
     """With step 1/n on the bowl, an iterate is the mean of its noise, of variance 1/n."""
     result = adasto.simulate(
@@ -207,6 +208,7 @@ def test_unknown_runs_are_neither_escaped_nor_trapped():
     assert (median.low, median.high) == (4, np.inf)
 
 
+@pytest.mark.slow
 def test_running_until_an_interval_is_narrow_covers():
     options = {"steps": 10, "record": None, "width": 0.04, "max_runs": 8192, "confidence": 0.8}
     found = [

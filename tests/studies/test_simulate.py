@@ -56,6 +56,7 @@ def test_every_run_is_right_at_awkward_counts(runs):
     np.testing.assert_allclose(result.metrics["loss"][:, -1], np.sum((x @ matrix.T) ** 2, 1), 1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "init",
     [1.0, tuple(np.ones(60)), {"a": np.ones((2, 3)), "b": (1.0, None)}, np.ones(5001)],

@@ -38,6 +38,7 @@ def test_float_axes_compile_once_and_equal_solo_runs(compilations):
     assert_cells_are_solo(build, result)
 
 
+@pytest.mark.slow
 def test_static_axes_with_different_shapes_survive_saving(tmp_path):
     def build(name, rate, dim):
         return landscapes.well(dim), getattr(optax, name)(rate)
@@ -81,6 +82,7 @@ def test_diverging_cells_leave_the_others_alone():
     assert_cells_are_solo(build, result)
 
 
+@pytest.mark.slow
 def test_a_large_grid_goes_in_pieces(monkeypatch):
     def build(rate):
         return noisy_bowl(), optax.sgd(rate)
@@ -159,6 +161,7 @@ def test_stopped_runs_stop_costing():
     assert (result.status == Status.STOPPED).all()
 
 
+@pytest.mark.slow
 def test_packing_changes_no_run():
     options = {"steps": 3000, "stop": lambda state: state.loss > 0.9}
     many, few = (simulate(noisy_bowl(), optax.adam(0.2), runs=n, **options) for n in (20_000, 40))
@@ -167,6 +170,7 @@ def test_packing_changes_no_run():
     np.testing.assert_array_equal(many.metrics["loss"][:40], few.metrics["loss"])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "problem", [landscapes.ripple(3), landscapes.well(300), adasto.datasets.logistic_regression()]
 )

@@ -16,6 +16,7 @@ from tests.cases import linear_escape, noisy_bowl
 WELL, AVERAGING = adasto.landscapes.well(), optax.sgd(adasto.power_law(1, 1))
 
 
+@pytest.mark.slow
 def test_true_claims_pass():
     result = adasto.simulate(noisy_bowl(1), AVERAGING, steps=1000, runs=2000)
     testing.assert_converges(result, within=0.15)

@@ -49,6 +49,7 @@ def test_guarantees_on_and_near_the_boundaries(beta, r, s, p_limit, converges, a
     assert "fail" not in str(found).lower()
 
 
+@pytest.mark.slow
 @given(*[st.floats(-0.5, 2)] * 3, st.sampled_from([0, 0.5]))
 def test_the_nearby_setting_is_covered(beta, r, s, p_limit):
     found = theory.guarantees(beta=beta, r=r, s=s, p_limit=p_limit)
@@ -169,6 +170,7 @@ def test_classify(dim, scale):
     assert kind(landscapes.degenerate_saddle(dim), 0.0) == "degenerate"
 
 
+@pytest.mark.slow
 def test_classify_finds_one_weak_direction_among_many():
     curvatures = np.append(np.linspace(0.1, 5, 49_999), -0.01)
     found = theory.classify(lambda p: jnp.sum(curvatures * p["x"] ** 2) / 2, {"x": 0 * curvatures})
@@ -185,6 +187,7 @@ SAMPLED = Problem.from_sampler(
 )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("problem", "flagged"),
     [

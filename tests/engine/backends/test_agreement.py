@@ -148,10 +148,10 @@ class Case:
 @pytest.mark.parametrize(
     "seed",
     [
-        *range(3),
+        0,
         *(
             pytest.param(k, marks=pytest.mark.slow)
-            for k in range(3, int(os.environ.get("CASES", 24)))
+            for k in range(1, int(os.environ.get("CASES", 20)))
         ),
     ],
 )

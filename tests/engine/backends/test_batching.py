@@ -125,7 +125,13 @@ FUNCTIONS = {
 
 
 @pytest.mark.parametrize("name", FUNCTIONS)
-@pytest.mark.parametrize(("runs_last", "on_cpu"), [(True, True), (False, True), (True, False)])
+@pytest.mark.parametrize(
+    ("runs_last", "on_cpu"),
+    [
+        (True, True),
+        *(pytest.param(*x, marks=pytest.mark.slow) for x in [(False, True), (True, False)]),
+    ],
+)
 def test_agrees_with_vmap(name, runs_last, on_cpu):
     layout, function = Layout(RUNS, runs_last, on_cpu), FUNCTIONS[name]
     x, shared = (np.random.default_rng(1).normal(size=n).astype("f") for n in ((RUNS, 4, 6), 6))

@@ -86,6 +86,7 @@ def test_other_libraries_and_unusual_operations(loss):
         np.testing.assert_allclose(result.params, under_vmap(*job, 5, 5), rtol=1e-4)
 
 
+@pytest.mark.slow
 def test_a_sampler_that_loops_for_each_example():
     def sample(key):
         return jax.random.binomial(key, 10, 0.3)

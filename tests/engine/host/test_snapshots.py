@@ -149,6 +149,7 @@ def test_real_kills_one_of_them_during_a_write(path):
     assert_same_result(simulate(**job, execution=Execution(snapshot=path)), simulate(**job))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("stop", [None, lambda state: state.loss > 0.4])
 def test_extending_equals_asking_at_the_start(path, stop):
     metrics = Record().metrics | {"mean": adasto.running_mean(lambda state: state.loss)}

@@ -58,6 +58,7 @@ def test_divergence_between_checkpoints_and_of_the_loss_alone():
         assert result.params[0] == 4.5 - step
 
 
+@pytest.mark.slow
 def test_an_unread_loss_is_checked_on_all_of_large_data_by_the_last_step():
     def status(bad_row, record):
         data = np.where(np.arange(6000) == bad_row, -1.0, 1.0)

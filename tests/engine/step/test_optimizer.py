@@ -118,6 +118,7 @@ def test_a_pair_of_counters_is_not_taken_for_a_key():
     assert (adasto.simulate(Problem(flat, 0.0), counting, steps=4, runs=3).opt_state == 4).all()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "problem",
     [

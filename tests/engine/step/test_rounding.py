@@ -198,6 +198,7 @@ def trapped_in_logarithms(steps):
     return mass.sum()
 
 
+@pytest.mark.slow
 def test_runs_that_underflow_leave_the_interval_covering():
     result = simulate(**multiplicative(), steps=60_000, runs=2000, record=None)
     truth, found = trapped_in_logarithms(60_000), adasto.stats.survival(result, at=60_000)

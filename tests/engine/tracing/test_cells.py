@@ -33,6 +33,7 @@ def assert_cells_are_own_studies(build, grid, steps=20, **options):
     return result
 
 
+@pytest.mark.slow
 def test_batch_sizes_as_floats_with_a_loss_that_normalises_over_the_batch():
     x = np.random.default_rng(0).normal(3, 2, 200)
 
