@@ -68,21 +68,19 @@ def shuffled(key: jax.Array, epoch: Any, position: jax.Array, bound: int) -> jax
     size, digits = np.uint32(bound), (bound - 1).bit_length()
     first, second = many_words(key, Purpose.SHUFFLE, epoch, 0)
 
-    def swap_or_not(x: jax.Array, turn: jax.Array) -> jax.Array:
-        word = _scramble(first + turn * np.uint32(0x9E3779B9)) ^ second
+    def swap_or_not(x: jax.Array, turn: int) -> jax.Array:
+        word = _scramble(first + np.uint32(turn * 0x9E3779B9 % 2**32)) ^ second
         # A difference below 0 wraps round to a huge number, which `min` then passes over.
         offset = word & np.uint32(2**digits - 1)
         difference = lax.min(offset, offset - size) - x
         partner = lax.min(difference, difference + size)
         return lax.select(_scramble(lax.max(x, partner) ^ word) >= np.uint32(2**31), partner, x)
 
-    def several(turn: jax.Array, x: jax.Array) -> jax.Array:
-        return functools.reduce(swap_or_not, [4 * turn + np.uint32(k) for k in range(4)], x)
-
-    turns = np.uint32(math.ceil((digits + _SPARE_ROUNDS) / 4))
-    return lax.fori_loop(np.uint32(0), turns, several, position.astype(jnp.uint32)).astype(
-        jnp.int32
-    )
+    x = position.astype(jnp.uint32)
+    for turn in range(4 * math.ceil((digits + _SPARE_ROUNDS) / 4)):
+        # Written out in short stretches, since XLA vectorises no rolled loop.
+        x = swap_or_not(lax.optimization_barrier(x) if turn % 4 == 0 else x, turn)
+    return lax.optimization_barrier(x).astype(jnp.int32)
 
 
 def _scramble(word: jax.Array) -> jax.Array:

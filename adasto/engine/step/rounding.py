@@ -120,13 +120,12 @@ def _hides_instability(
     point, unravel = _flat(run.iterate)
     nudge = _NUDGE * _flat(_last_bits(run, stuck))[0]
     faint = ravel_pytree(list(map(_is_faint, run.iterate)))[0] & (nudge == 0)
-    reach = jnp.maximum(_NUDGE * jnp.abs(point), jnp.finfo(point.dtype).eps / 4)
-    nudge = jnp.where(faint, jnp.sign(point) * reach, nudge)
+    nudge = jnp.where(faint, jnp.sign(point) * jnp.finfo(point.dtype).eps, nudge)
 
     def gradient_at(x: jax.Array) -> Any:
         return gradient(run._replace(iterate=optax.tree.cast_like(unravel(x), run.iterate)))
 
-    means, sizes = lax.map(gradient_at, jnp.stack([point, point + nudge]))
+    means, sizes = lax.map(gradient_at, jnp.stack([point, jnp.where(faint, 0, point + nudge)]))
     force, size = means[1] - means[0], sizes[0]
 
     def matters(force: jax.Array) -> jax.Array:
@@ -142,7 +141,7 @@ def _hides_instability(
         due = curvature(nudge)
     except Exception:  # the gradient has no derivative, as with a callback: assume the worst
         return blind.any()
-    blind |= faint & matters(due) & (jnp.abs(force - due) > jnp.abs(due) / 100)
+    blind |= faint & matters(due) & (force == 0)  # the loss cannot tell it from 0
     lowest, largest = _extreme_eigenvalues(
         lambda x: jnp.where(blind, curvature(x), 0), blind, point.dtype
     )

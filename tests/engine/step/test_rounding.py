@@ -165,6 +165,15 @@ def test_ordinary_training_is_completed(optimizer, x64):
     assert (result.status == Status.COMPLETED).all()
 
 
+@pytest.mark.slow
+def test_units_that_weight_decay_has_emptied_are_completed():
+    optimizer = optax.chain(optax.add_decayed_weights(0.05), optax.sgd(0.05, momentum=0.9))
+    options = {"record": None, "stop": lambda state: state.params["w2"][0] > 99}
+    result = simulate(relu_network(), optimizer, steps=1500, runs=64, **options)
+    assert np.mean(np.abs(result.params["w2"]) < 1e-7) > 0.3
+    assert (result.status == Status.COMPLETED).all()
+
+
 def test_settling_at_zero_through_underflow_is_completed():
     result = simulate(
         Problem(bowl, [1, 2]), optax.sgd(0.3), steps=999, runs=2, stop=lambda s: s.loss > 9

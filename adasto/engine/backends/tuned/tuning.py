@@ -1,6 +1,6 @@
 """Every threshold and compiler option that was tuned on a CPU.
 
-In brackets is the row of `make bench` that shows whether a value is still right. All were measured
+In brackets is the row of `make bench` that shows whether a value is still right. They were chosen
 on 2 cores with AVX-512, and none changes more than rounding.
 """
 
@@ -65,7 +65,7 @@ def widest_tile(coordinates: int, step: Cost, runs_last: bool, cells: int, guard
     if runs_last and cells > 1 and coordinates <= 4:
         return VECTOR_RUNS  # such a step is straight code, and leaves the cache to the noise
     if runs_last:  # [early stopping] runs that end early leave their lanes idle
-        return 128 if guarded else max(CACHE_ELEMENTS // coordinates, 128)
+        return min(max(CACHE_ELEMENTS // coordinates, 128), 256 if guarded else 1024)
     if step.matrix_work:
         return min(16, 2 * CACHE_ELEMENTS // step.largest)
     if step.largest <= 2 * coordinates and step.work <= PLAIN_WORK * coordinates:
