@@ -1,5 +1,6 @@
 """How to run a study. Nothing here changes what is computed."""
 
+import collections
 import contextlib
 import dataclasses
 import os
@@ -10,6 +11,7 @@ import jax
 
 from adasto.engine.backends.protocol import Hardware
 from adasto.engine.host.cluster import Cluster
+from adasto.engine.host.limits import cores
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -46,6 +48,12 @@ class Execution:
                 "devices must be of one kind, and belong to this process alone or to all "
                 f"processes: {list(devices)}."
             )
+        counts = collections.Counter(device.process_index for device in jax.devices())
+        if processes > 1 and len(set(counts.values())) > 1:
+            raise ValueError(
+                "Every process needs the same number of devices for JAX to pass results between "
+                f"them, and by process they have {dict(sorted(counts.items()))}."
+            )
         # An accelerator takes one block at a time, and the CPU one per core.
         per_core = local[0].platform == "cpu" and self.plan != "accelerator"
         threads = max(1, cores() // len(local)) if per_core else 1
@@ -78,11 +86,6 @@ def usual_jax() -> Iterator[None]:
         jax.transfer_guard("allow"),
     ):
         yield
-
-
-def cores() -> int:
-    """The cores that this process may use."""
-    return os.process_cpu_count() or 1
 
 
 def _devices(wanted: Any) -> tuple[Any, ...]:

@@ -1,5 +1,8 @@
 """What surrounds a running study: its threads, its snapshot and the other processes."""
 
+import math
+import signal
+import threading
 import time
 from collections.abc import Callable, Sequence
 from typing import Self
@@ -14,10 +17,12 @@ from adasto.engine.host.workers import Workers
 _PAUSE_SECONDS = 3.0
 _PAUSE_SHARE = 0.04
 """Of the time, the most that saving and talking to other processes may take."""
+_TERMINATED = 128 + signal.SIGTERM
+"""The exit status by which shells report that signal."""
 
 
 class Session:
-    """A context that saves progress every few seconds, at Ctrl-C and at the end."""
+    """A context that saves progress every few seconds, at Ctrl-C or SIGTERM, and at the end."""
 
     def __init__(self, execution: Execution, runs: int, identity: Callable[[], Identity]) -> None:
         self.hardware, self.cluster = execution.placement()
@@ -27,6 +32,7 @@ class Session:
         self._contents: Callable[[], Contents] | None = None
         self._pauses = execution.snapshot is not None or self.cluster.count > 1
         self._next_save = 0.0
+        self._takes_sigterm = self._was_terminated = False
         if self._pauses:
             known = identity()
             if len({str(each) for each in self.cluster.gather(known)}) > 1:
@@ -44,16 +50,18 @@ class Session:
         """
         if snapshot := self._snapshot:
 
-            def read() -> None:
+            def read() -> bool:
                 if saved := snapshot.open(self._check_code):
                     try:
                         restore(saved)
                     except ValueError as reason:
                         raise snapshot.refusal(str(reason)) from None
+                return saved is not None
 
-            self.cluster.on_first(read)
-            self.cluster.broadcast(list(contents()[1].values()))
+            if self.cluster.on_first(read):
+                self.cluster.broadcast(list(contents()[1].values()))
             self._contents = contents
+            self._take_sigterm()
         self._next_save = time.monotonic() + _PAUSE_SECONDS
 
     def run(self, tasks: Sequence[Callable[[], None]]) -> None:
@@ -67,14 +75,19 @@ class Session:
         if not self._pauses:
             return busy
         due = self._snapshot is not None and time.monotonic() >= self._next_save
-        reports = self.cluster.gather([busy, due])
-        busy, due, began = any(report[0] for report in reports), reports[0][1], time.monotonic()
+        busies, dues, signals = zip(
+            *self.cluster.gather([busy, due, self._was_terminated]), strict=True
+        )
+        busy, due, began = any(busies), dues[0] or any(signals), time.monotonic()
         if due or not busy:
             self.cluster.exchange(arrays)
         if due:
             self.cluster.on_first(self._save)
             spent = time.monotonic() - began
             self._next_save = time.monotonic() + max(_PAUSE_SECONDS, spent / _PAUSE_SHARE)
+        if any(signals):
+            self._contents = None  # it has just been saved
+            raise SystemExit(_TERMINATED)
         self.set_deadline()
         return busy
 
@@ -85,12 +98,28 @@ class Session:
         try:
             if kind is None and self._contents:
                 self.cluster.on_first(self._save)
-            elif kind is KeyboardInterrupt and self.cluster.count == 1:
+            elif kind in (KeyboardInterrupt, SystemExit) and self.cluster.count == 1:
                 self._save()
         finally:
             self.workers.close()
             if self._snapshot:
                 self._snapshot.close()
+            if self._takes_sigterm:
+                signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        if self._was_terminated and kind is None:
+            raise SystemExit(_TERMINATED)
+
+    def _take_sigterm(self) -> None:
+        """Schedulers send it before a kill. A handler of the user's own is left in place."""
+
+        def pause(*_: object) -> None:
+            self._was_terminated = True
+            self.set_deadline()
+
+        is_free = signal.getsignal(signal.SIGTERM) == signal.SIG_DFL
+        if is_free and threading.current_thread() is threading.main_thread():
+            self._takes_sigterm = True
+            signal.signal(signal.SIGTERM, pause)
 
     def _save(self) -> None:
         if self._snapshot and self._contents:
@@ -98,8 +127,10 @@ class Session:
                 self._snapshot.save(*self._contents())
 
     def set_deadline(self) -> None:
-        # Processes meet often even between saves, so that each notices when another has died.
-        if self.cluster.count > 1:
+        if self._was_terminated:
+            self.workers.deadline = -math.inf
+        elif self.cluster.count > 1:
+            # Processes meet often even between saves, so that each notices when another has died.
             self.workers.deadline = time.monotonic() + _PAUSE_SECONDS
         elif self._pauses:
             self.workers.deadline = self._next_save

@@ -1,6 +1,7 @@
 """The file that holds a study's progress. docs/accelerators.md describes the format."""
 
 import collections
+import errno
 import glob
 import json
 import os
@@ -15,6 +16,7 @@ from adasto.results.files import check_writable, replacing
 from adasto.results.versions import library_versions
 
 FORMAT_VERSION = 1
+_LEASE_SECONDS = 15.0
 WHOLE_CODE = "code or data"
 """The digest that decides whether a study is the same. The others only say what has changed."""
 
@@ -50,9 +52,8 @@ class Snapshot:
     def open(self, check_code: bool) -> Contents | None:
         """Take the path, and return the notes and arrays saved there, if any."""
         target = check_writable(self.path)
-        self._lock = filelock.FileLock(f"{target}.lock")
         try:
-            self._lock.acquire(blocking=False)
+            self._lock = _locked(target)
         except filelock.Timeout:
             raise OSError(f"Another process is using the snapshot {self.path}.") from None
         # A kill during a write leaves one of these.
@@ -138,6 +139,19 @@ class Snapshot:
                 "libraries changed, pass Execution(check_snapshot=False)"
             )
         raise self.refusal(reason)
+
+
+def _locked(target: os.PathLike[str]) -> filelock.BaseFileLock:
+    try:
+        lock = filelock.FileLock(f"{target}.lock", fallback_to_soft=False)
+        lock.acquire(blocking=False)
+    except OSError as error:
+        if error.errno not in (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP):
+            raise
+        # Without `flock`, as on some clusters, a dead holder is known by its silence.
+        lock = filelock.SoftFileLease(f"{target}.lease", lease_duration=_LEASE_SECONDS)
+        lock.acquire(timeout=1.5 * _LEASE_SECONDS)
+    return lock
 
 
 def numbered(arrays: list[dict[str, np.ndarray]], parts: list[PartPlaces]) -> dict[str, np.ndarray]:

@@ -8,7 +8,8 @@ from typing import Any
 
 import jax
 
-from adasto.engine.host.execution import cores, usual_jax
+from adasto.engine.host.execution import usual_jax
+from adasto.engine.host.limits import cores
 from adasto.engine.host.progress import Progress
 
 _PATIENCE_SECONDS = 1.2
