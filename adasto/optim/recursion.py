@@ -82,11 +82,13 @@ def _accumulate(
     def split(w: jax.Array) -> tuple[jax.Array, jax.Array]:
         """The increment as a whole number of last bits of w, and the rest."""
         owed = fresh - decay * w + lost.astype(w.dtype)
-        integer, digits = f"uint{8 * w.dtype.itemsize}", jnp.finfo(w.dtype).nmant
-        exponent = lax.bitcast_convert_type(w, integer) >> digits << digits
+        # A TPU cannot read the bits of a float64.
+        exponent = lax.bitcast_convert_type(w.astype(jnp.float32), jnp.uint32) >> 23 << 23
         # 1.5 times the power of two below w: it rounds as w does, but breaks ties one way.
-        pivot = lax.bitcast_convert_type(exponent | (1 << (digits - 1)), w.dtype)
+        pivot = lax.bitcast_convert_type(exponent | (1 << 22), jnp.float32).astype(w.dtype)
         whole = (pivot + owed) - pivot
+        if w.dtype == jnp.float64:  # out of float32's range, `lost` cannot hold the rest either
+            whole = jnp.where((w > 1e-30) & (w < 1e38), whole, owed)
         return whole, owed - whole
 
     # A fast decay needs no compensation, and its cancellation could take w below 0.

@@ -125,15 +125,22 @@ def _on_circle(word: jax.Array, low: jax.Array | None, dtype: Any) -> tuple[jax.
 
 def _log(x: jax.Array) -> jax.Array:
     """The logarithm of a positive normal number. `jnp.log` spends half its time on other cases."""
-    digits = jnp.finfo(x.dtype).nmant
-    integer = np.dtype(f"int{8 * x.dtype.itemsize}")
-    bits = lax.bitcast_convert_type(x, integer)
-    # x = m·2^exponent with m in [√½, √2), and log m = 2 atanh(s).
-    exponent = (bits - np.array(math.sqrt(0.5), x.dtype).view(integer)) >> digits
-    m = lax.bitcast_convert_type(bits - (exponent << digits), x.dtype)
-    s = (m - 1) / (m + 1)
-    series = _series([2 / (2 * k + 1) for k in range(10 if digits > 23 else 4)], s * s)
+    m, exponent = _split(x)
+    s = (m - 1) / (m + 1)  # log m = 2 atanh(s)
+    series = _series([2 / (2 * k + 1) for k in range(10 if x.dtype == np.float64 else 4)], s * s)
     return exponent.astype(x.dtype) * math.log(2) + s * series
+
+
+def _split(x: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """The m in [√½, √2) and the exponent with x = m·2^exponent, for x in float32's range."""
+    bits = lax.bitcast_convert_type(x.astype(np.float32), np.int32)
+    exponent = (bits - np.float32(math.sqrt(0.5)).view(np.int32)) >> 23
+    if x.dtype == np.float32:
+        return lax.bitcast_convert_type(bits - (exponent << 23), x.dtype), exponent
+    # A TPU cannot read the bits of a float64. Rounding may have taken x just over a boundary.
+    m = x * lax.bitcast_convert_type((127 - exponent) << 23, np.float32).astype(x.dtype)
+    is_low = m < math.sqrt(0.5)
+    return jnp.where(is_low, 2 * m, m), exponent - is_low
 
 
 def _series(coefficients: list[Any], x: jax.Array) -> Any:
