@@ -4,7 +4,7 @@ VERSION := $(shell cat .python-version)
 PYTHON ?= python$(VERSION)
 PYTEST := $(BIN)/python -m pytest -n auto --maxprocesses 4 --dist worksteal
 
-.PHONY: run test test-slow lint bench experiments accelerator-check
+.PHONY: run test test-slow lint bench experiments gpu-compile accelerator-check
 
 run: .venv/.base
 	$(BIN)/adasto escape $(ARGS)
@@ -27,6 +27,10 @@ bench: .venv/.bench
 experiments: .venv/.base
 	$(BIN)/python -m experiments $(ARGS)
 
+# XLA's GPU compiler needs no GPU, but it is a gigabyte that nothing else here wants.
+gpu-compile: .venv/.gpu
+	JAX_PLATFORMS=cpu .venv/gpu/bin/python -m experiments.benchmarks.gpu_compile
+
 # An accelerator's JAX is usually installed already, perhaps with no network to get another.
 accelerator-check:
 	$(PYTHON) -m experiments.benchmarks.accelerator $(ARGS)
@@ -35,6 +39,11 @@ accelerator-check:
 	$(if $(shell $(PYTHON) -V 2>/dev/null),,$(error Cannot run $(PYTHON). Install Python $(VERSION) or pass PYTHON=<its path>))
 	$(PYTHON) -m venv --clear .venv
 	$(BIN)/python -m pip install --quiet -e '.[data]'
+	touch $@
+
+.venv/.gpu: .venv/.base
+	$(PYTHON) -m venv .venv/gpu
+	.venv/gpu/bin/python -m pip install --quiet -e '.[data]' --group gpu-compile
 	touch $@
 
 .venv/.dev .venv/.bench: .venv/.%: .venv/.base

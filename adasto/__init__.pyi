@@ -31,6 +31,7 @@ from .problems.problem import Problem as Problem
 from .results.result import Result as Result
 from .results.result import load as load
 from .results.status import Status as Status
+from .studies.explain import explain as explain
 from .studies.replay import replay as replay
 from .studies.sequential import simulate_until as simulate_until
 from .studies.simulate import simulate as simulate

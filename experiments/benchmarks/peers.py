@@ -13,6 +13,9 @@ import jax.numpy as jnp
 import optax
 from jax.flatten_util import ravel_pytree
 
+type Study = Callable[[jax.Array], Any]
+"""From a key to the last parameters of all runs."""
+
 
 @dataclasses.dataclass(frozen=True)
 class Task:
@@ -72,7 +75,7 @@ def growing_batches(loss: Callable[..., Any], data: Any, schedule: Any) -> tuple
     return lambda key, leading: jax.random.split(key, leading), gradient
 
 
-def vmap_of_scan(task: Task) -> Callable[[], Any]:
+def vmap_of_scan(task: Task) -> Study:
     def one(optimizer: Any, key: jax.Array) -> Any:
         def step(run: Any, each: Any) -> Any:
             return _step(task, optimizer, run, task.draw(each[0], ()), each[1]), None
@@ -83,10 +86,10 @@ def vmap_of_scan(task: Task) -> Callable[[], Any]:
     def every(optimizer: Any, key: jax.Array) -> Any:
         return jax.vmap(lambda key: one(optimizer, key))(jax.random.split(key, task.runs))
 
-    return _compiled(task, every)
+    return _over_cells(task, every)
 
 
-def scan_of_batch(task: Task) -> Callable[[], Any]:
+def scan_of_batch(task: Task) -> Study:
     """One draw per step for all runs, and one step count for all of them."""
 
     def every(optimizer: Any, key: jax.Array) -> Any:
@@ -103,7 +106,7 @@ def scan_of_batch(task: Task) -> Callable[[], Any]:
         runs = jax.vmap(lambda: start, out_axes=axes, axis_size=task.runs)()
         return jax.lax.scan(step, runs, jnp.arange(task.steps))[0][0]
 
-    return _compiled(task, every)
+    return _over_cells(task, every)
 
 
 def _start(task: Task, optimizer: Any) -> Any:
@@ -121,12 +124,16 @@ def _step(task: Task, optimizer: Any, run: Any, drawn: Any, count: Any) -> Any:
     return optax.tree.where(stopped, params, moved), state, stopped | task.stop(moved)
 
 
-def _compiled(task: Task, every: Callable[..., Any]) -> Callable[[], Any]:
+def _over_cells(task: Task, every: Callable[..., Any]) -> Study:
     def study(key: jax.Array) -> Any:
         if task.cells is None:
             return every(task.optimizer(), key)
         return jax.vmap(lambda value: every(task.optimizer(value), key))(jnp.asarray(task.cells))
 
+    return study
+
+
+def job(study: Study) -> Callable[[], Any]:
     options = {"xla_cpu_prefer_vector_width": 512} if jax.default_backend() == "cpu" else {}
     jitted, key = jax.jit(study, compiler_options=options), jax.random.key(0)
     return lambda: jax.block_until_ready(jitted(key))

@@ -37,11 +37,15 @@ class Race:
     grows: Literal["steps", "runs"] = "steps"
     """What is scaled to make the job long enough."""
 
-    def ours(self) -> Any:
-        task = self.task
-        size: dict[str, Any] = {"runs": task.runs, "steps": task.steps, "record": self.record}
-        if stop := task.stop:
+    def size(self) -> dict[str, Any]:
+        """The arguments of `simulate` that say how long to run."""
+        size: dict[str, Any] = {"runs": self.task.runs, "steps": self.task.steps}
+        if stop := self.task.stop:
             size["stop"] = lambda state: stop(state.params)
+        return size
+
+    def ours(self) -> Any:
+        task, size = self.task, self.size() | {"record": self.record}
         if task.cells is None:
             return adasto.simulate(self.problem, task.optimizer(), **size).params
         problem, optimizer = self.problem, task.optimizer
@@ -84,8 +88,8 @@ class Race:
 
     def _peers(self) -> dict[str, Callable[[], Any]]:
         jobs = {
-            "vmap of scan": peers.vmap_of_scan(self.task),
-            "scan of batch": peers.scan_of_batch(self.task),
+            "vmap of scan": peers.job(peers.vmap_of_scan(self.task)),
+            "scan of batch": peers.job(peers.scan_of_batch(self.task)),
         }
         if self.numba and jax.default_backend() == "cpu":
             jobs["Numba"] = functools.partial(self.numba, self.task)

@@ -155,7 +155,7 @@ def test_schedules_follow_their_own_counters_across_checkpoints():
 
 def test_metrics_are_computed_at_checkpoints_only(monkeypatch):
     monkeypatch.setattr(driver, "_CALL_SECONDS", 1e-7)  # so that a study takes many calls
-    monkeypatch.setattr(compiled, "_FIRST_CALL_WORK", 1)
+    monkeypatch.setattr(compiled, "_FIRST_CALL_SECONDS", 1e-10)
 
     def seen(state):
         def note(step):

@@ -6,28 +6,33 @@ from typing import Literal
 
 from adasto.engine.backends.plain import PlainBackend
 from adasto.engine.backends.protocol import Backend, Background, Hardware, Kernel, Request
-from adasto.engine.backends.tuned.backend import TunedBackend, can_run
+from adasto.engine.backends.tuned.backend import TunedBackend, foreign_primitives
 from adasto.engine.tracing.program import Program
 
 
 def backend_for(
     program: Program, hardware: Hardware, plan: Literal["cpu", "accelerator", "plain"] | None
 ) -> Backend:
-    plain = PlainBackend(program, hardware)
-    if plan == "plain" or not can_run(program):
-        return plain
+    if plan == "plain":
+        return PlainBackend(program, hardware, 'plan="plain" was asked for')
+    if foreign := foreign_primitives(program):
+        reason = f"the code uses {', '.join(foreign)}, which only jax.vmap can batch"
+        return PlainBackend(program, hardware, reason)
     if plan:
         return TunedBackend(program, hardware, for_cpu=plan == "cpu")
     on_cpu = hardware.devices[0].platform == "cpu"
-    return _OrElse(TunedBackend(program, hardware, for_cpu=on_cpu), plain)
+    return _TunedOrPlain(TunedBackend(program, hardware, for_cpu=on_cpu))
 
 
-@dataclasses.dataclass(frozen=True)
-class _OrElse:
+@dataclasses.dataclass
+class _TunedOrPlain:
     """The tuned back end rewrites the user's code, and may meet some that only `vmap` can take."""
 
-    tuned: Backend
-    plain: Backend
+    tuned: TunedBackend
+    failure: str | None = None
+
+    def obstacle(self, request: Request) -> str | None:
+        return self.failure or self.tuned.obstacle(request)
 
     def working_bytes(self, request: Request) -> int:
         return self.tuned.working_bytes(request)
@@ -35,9 +40,13 @@ class _OrElse:
     def kernel(self, request: Request, background: Background) -> Kernel:
         try:
             return self.tuned.kernel(request, background)
+        except MemoryError:
+            raise
         except Exception as error:
             reason = f"{type(error).__name__}: {str(error).partition('\n')[0]}"
-        kernel = self.plain.kernel(request, background)  # the user's own mistake raises here too
+        self.failure = f"the tuned back end raised {reason}"
+        plain = PlainBackend(self.tuned.program, self.tuned.hardware, self.failure)
+        kernel = plain.kernel(request, background)  # the user's own mistake raises here too
         warnings.warn(
             "The tuned back end cannot compile this study, so it runs more slowly as plain "
             f'jax.vmap. Execution(plan="plain") skips the attempt. {reason}',

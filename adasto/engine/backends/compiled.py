@@ -1,20 +1,22 @@
 """A back end's pure functions, sharded and compiled ahead of time."""
 
 import functools
+import math
 from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple, Protocol
 
 import jax
 import numpy as np
 
-from adasto.engine.backends.protocol import Background, BlockShape, route
+from adasto.engine.backends.protocol import Background, BlockShape, Hardware, Loop, route
 from adasto.engine.step.tracked import Tracked
 from adasto.engine.tracing.program import Program
 from adasto.jaxprs.cache import cached, compiled_bytes
 from adasto.jaxprs.compiling import compile_with
 from adasto.jaxprs.traced import among_zeros, trace, without_dead_code
 
-_FIRST_CALL_WORK = 1e7
+_CPU_SPEED, _ACCELERATOR_SPEED = 1e10, 1e13
+_FIRST_CALL_SECONDS = 1e-3
 
 
 class Form(NamedTuple):
@@ -32,6 +34,8 @@ class BlockFunctions(Protocol):
     def program(self) -> Program: ...
     @property
     def shape(self) -> BlockShape: ...
+    @property
+    def loop(self) -> Loop: ...
     @property
     def guarded(self) -> bool: ...
     @property
@@ -55,15 +59,25 @@ class CompiledKernel:
         self, functions: BlockFunctions, mesh: Any, options: dict[str, Any], background: Background
     ) -> None:
         program, self.shape, self.guarded = functions.program, functions.shape, functions.guarded
+        self.loop = functions.loop
         self.step_work = program.step.cost.work + program.draw.cost.work // 2
-        self.stride = _FIRST_CALL_WORK / (self.step_work * self.shape.cells * self.shape.width)
+        self.speed = _CPU_SPEED if mesh.devices[0].platform == "cpu" else _ACCELERATOR_SPEED
+        tile_work = self.step_work * self.shape.cells * self.shape.width
+        self.stride = min(1e4, _FIRST_CALL_SECONDS * self.speed / tile_work)
         self._forms, self._everywhere = functions.forms, jax.NamedSharding(mesh, jax.P())
         both = jitted(functions, mesh)
         self._reads = [each.forms for each in both]
         traced = [each.function.trace(*each.args) for each in both]
         self.bytes = sum(compiled_bytes(each.jaxpr) for each in traced)
         jobs = [functools.partial(compile_with, each.lower(), options) for each in traced]
-        self._start, self._advance = background(jobs)
+        self._start, self.compiled = background(jobs)
+
+    def device_bytes(self) -> int:
+        figures: list[Any] = [each.memory_analysis() for each in (self._start, self.compiled)]
+        return max(
+            x.argument_size_in_bytes + x.output_size_in_bytes + x.temp_size_in_bytes
+            for x in figures
+        )
 
     def place(self, tables: list[Any]) -> Any:
         def placed(form: Form) -> jax.Array:
@@ -77,18 +91,45 @@ class CompiledKernel:
         return self._start(tables[0], settings, seed, indices)
 
     def advance(self, tables: Any, settings: np.ndarray, block: Tracked, route: np.ndarray) -> Any:
-        return self._advance(tables[1], settings, block, route)
+        return self.compiled(tables[1], settings, block, route)
 
 
-def kernel_of(
+def fitting_kernel(
+    within: Callable[[int], tuple[BlockFunctions, Hashable]],
+    hardware: Hardware,
+    options: dict[str, Any],
+    background: Background,
+) -> CompiledKernel:
+    """A kernel that fits an accelerator by the compiler's own figure.
+
+    `within(bytes)` plans the functions, and gives the choices by which the cache knows them.
+    """
+    if hardware.is_compile_only and hardware.devices[0].platform == "gpu":
+        options = options | {"xla_gpu_autotune_level": 0}  # autotuning would need the card
+    room, most = hardware.room, hardware.device_bytes // 2
+    while True:
+        kernel = _kernel_of(*within(room), hardware.devices, options, background)
+        if hardware.devices[0].platform == "cpu" or (needed := kernel.device_bytes()) <= most:
+            return kernel
+        if kernel.shape.cells * kernel.shape.width * kernel.shape.tiles == 1:
+            if needed <= hardware.device_bytes:
+                return kernel
+            raise MemoryError(
+                f"One run needs {needed / 1e9:,.1f} GB, and the device has "
+                f"{hardware.device_bytes / 1e9:,.1f} GB. Lower the batch size or the dimension."
+            )
+        lanes = math.prod(kernel.shape.axes)
+        while room and math.prod(within(room)[0].shape.axes) > max(1, lanes * most // needed):
+            room //= 2
+
+
+def _kernel_of(
     functions: BlockFunctions,
     choices: Hashable,
     devices: tuple[Any, ...],
     options: dict[str, Any],
     background: Background,
 ) -> CompiledKernel:
-    """From the cache, if the same code was compiled with the same `choices`."""
-
     def make() -> tuple[CompiledKernel, int]:
         mesh = jax.sharding.Mesh(list(devices), "run")
         kernel = CompiledKernel(functions, mesh, options, background)

@@ -10,7 +10,7 @@ import numpy as np
 import optax
 from jax import lax
 
-from adasto.engine.backends.compiled import Form, as_they_are, kernel_of
+from adasto.engine.backends.compiled import Form, as_they_are, fitting_kernel
 from adasto.engine.backends.protocol import (
     HEADER,
     IDLE,
@@ -18,6 +18,7 @@ from adasto.engine.backends.protocol import (
     BlockShape,
     Hardware,
     Kernel,
+    Loop,
     Request,
 )
 from adasto.engine.step.tracked import RUNNING, Tracked, end_if
@@ -33,21 +34,29 @@ _CPU_BYTES, _ACCELERATOR_BYTES = 2**22, 2**30
 class PlainBackend:
     program: Program
     hardware: Hardware
+    reason: str
+    """Why the tuned back end is not used."""
+
+    def obstacle(self, request: Request) -> str:
+        return self.reason
 
     def working_bytes(self, request: Request) -> int:
-        return self._shape(request).width * self.program.working_bytes
+        return self._shape(request, self.hardware.room).width * self.program.working_bytes
 
     def kernel(self, request: Request, background: Background) -> Kernel:
-        functions = PlainFunctions(self.program, self._shape(request))
-        return kernel_of(functions, functions.shape, self.hardware.devices, {}, background)
+        def functions(room: int) -> tuple[PlainFunctions, BlockShape]:
+            shape = self._shape(request, room)
+            return PlainFunctions(self.program, shape), shape
 
-    def _shape(self, request: Request) -> BlockShape:
+        return fitting_kernel(functions, self.hardware, {}, background)
+
+    def _shape(self, request: Request, room: int) -> BlockShape:
         devices, threads, processes = self.hardware
-        budget = _CPU_BYTES if devices[0].platform == "cpu" else _ACCELERATOR_BYTES
+        budget = _CPU_BYTES if devices[0].platform == "cpu" else min(room, _ACCELERATOR_BYTES)
         most = max(1, budget // self.program.working_bytes)
         runs = math.ceil(request.runs / (len(devices) * threads * processes))
         width = min(2 ** math.ceil(math.log2(runs)), 2 ** int(math.log2(most)))
-        slots = budget // (width * max(1, tree_bytes(self.program.columns)))
+        slots = _CPU_BYTES // (width * max(1, tree_bytes(self.program.columns)))
         return BlockShape(1, width, 1, len(devices), min(64, max(1, slots)))
 
 
@@ -58,6 +67,7 @@ class PlainFunctions:
     program: Program
     shape: BlockShape
     guarded = True
+    loop = Loop("plain jax.vmap", 1, 1)
 
     @property
     def forms(self) -> list[Form]:

@@ -10,6 +10,8 @@ from adasto.engine.step.tracked import Tracked
 
 IDLE = -1
 """The status of a place in a block that holds no run to advance."""
+OUT_OF_ORDER = -2
+"""The status of a run whose steps the compiler did not take one after another."""
 HEADER = 4
 """The entries of a route before its marks."""
 
@@ -24,6 +26,27 @@ class Hardware(NamedTuple):
     threads: int
     """Blocks in flight at once."""
     processes: int
+
+    @property
+    def device_bytes(self) -> int:
+        """What JAX may allocate on one device."""
+        device = self.devices[0]
+        if self.is_compile_only:  # JAX takes three quarters of a card
+            return device.device_memory_bytes_limit * 3 // 4
+        return (device.memory_stats() or {}).get("bytes_limit", 2**34)
+
+    @property
+    def is_compile_only(self) -> bool:
+        return self.devices[0].client.runtime_type == "compile_only_runtime"
+
+    @property
+    def room(self) -> int:
+        """What a block is planned to take, since estimates are rough."""
+        return self.device_bytes // 8
+
+    def share(self, runs: int) -> int:
+        """The runs of one device."""
+        return math.ceil(runs / (len(self.devices) * self.processes))
 
 
 class Request(NamedTuple):
@@ -54,16 +77,35 @@ class BlockShape(NamedTuple):
         return self.cells, self.width * self.tiles * self.devices
 
 
+class Loop(NamedTuple):
+    """How a kernel takes its steps."""
+
+    name: str
+    steps_per_turn: int
+    """Of the hottest loop of the compiled code."""
+    steps_per_look: int
+    """Between two looks at whether to go on. On a GPU, the host reads each answer."""
+
+
 class Kernel(Protocol):
     """Compiled functions of blocks. `settings` has a row per cell, and `tables` is from `place`."""
 
     shape: BlockShape
+    loop: Loop
+    compiled: Any
+    """The `jax.stages.Compiled` of `advance`."""
     guarded: bool
     """What it is, which may be more than was asked for."""
     step_work: int
     """Elementwise operations of one step of one run."""
+    speed: float
+    """About how many of those a device does in a second. It is never measured, so it is fixed."""
     stride: float
     """The effort to ask of one call, in steps of one tile. The host sets it by the clock."""
+
+    def device_bytes(self) -> int:
+        """What the compiler says that a call takes on one device."""
+        ...
 
     def place(self, tables: list[Any]) -> Any:
         """A study's tables on the devices, in the forms that this kernel reads."""
@@ -88,6 +130,10 @@ class Backend(Protocol):
         ...
 
     def kernel(self, request: Request, background: Background) -> Kernel: ...
+
+    def obstacle(self, request: Request) -> str | None:
+        """Why the kernel that it made is not of the fastest kind, if it is not."""
+        ...
 
 
 def route(slots: int, start: int, end: int, horizon: int, checkpoints: np.ndarray) -> np.ndarray:

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from adasto.engine.backends.protocol import IDLE, Backend, Kernel, Request, route
+from adasto.engine.backends.protocol import IDLE, OUT_OF_ORDER, Backend, Kernel, Request, route
 from adasto.engine.host.blocks import Block, cover
 from adasto.engine.host.ensemble import NOT_STARTED, Ensemble
 from adasto.engine.host.pacing import Pacing
@@ -17,7 +17,7 @@ from adasto.engine.step.tracked import RUNNING
 
 _CALL_SECONDS = 0.25
 """How long one call should take, which bounds the wait after Ctrl-C."""
-_ROUND_WORK = 8e8
+_ROUND_SECONDS = 0.08
 """The least work per block between two packings, to pay for the trip to the host."""
 _ROUND_STEPS = 32
 
@@ -106,7 +106,8 @@ class Driver:
         if live <= shape.width * shape.devices:  # one tile a cell: nothing left to pack
             return self.pacing.steps
         runs = min(shape.axes[1], live / self.session.hardware.threads)
-        return step + max(step // 4, int(_ROUND_WORK / (kernel.step_work * runs)), _ROUND_STEPS)
+        worthwhile = _ROUND_SECONDS * kernel.speed / (kernel.step_work * runs * shape.cells)
+        return step + max(step // 4, int(worthwhile), _ROUND_STEPS)
 
     def _kernel(self, guarded: bool) -> Kernel:
         """The kernel, with the study's tables put on its devices."""
@@ -145,6 +146,11 @@ class Driver:
             state, values = kernel.advance(tables, settings, state, marks)
             status = np.asarray(state.status)[: len(block.cells), : len(block.runs)]
             seconds = time.perf_counter() - began
+            if (status == OUT_OF_ORDER).any():
+                raise RuntimeError(
+                    "This version of XLA does not take a fused kernel's steps in order. "
+                    'Pass Execution(plan="plain"), and please report it.'
+                )
             self._keep_records(block, slots, values)
             progress.add(pacing.share(start, step) * block.active.sum())
             alive = block.active & (status == RUNNING)
@@ -176,10 +182,10 @@ class Driver:
         def fill(block: Block) -> None:
             marks = route(kernel.shape.slots, 0, 0, -1, np.zeros(1))
             _, values = kernel.advance(*self._load(kernel, block, fresh=False), marks)
-            place = (block.cells[0], block.runs)
-            later = checkpoints >= ensemble.step[place][:, None]
+            place = np.ix_(block.cells, block.runs)
+            later = (checkpoints >= ensemble.step[place][..., None]) & block.active[..., None]
             for array, value in zip(ensemble.records, values, strict=True):
-                frozen = np.asarray(value)[0, : len(block.runs), :1]
+                frozen = np.asarray(value)[: len(block.cells), : len(block.runs), :1]
                 mask = later.reshape(later.shape + (1,) * (array.ndim - 3))
                 array[place] = np.where(mask, frozen, array[place])
 

@@ -57,7 +57,10 @@ class Program:
     @property
     def step(self) -> Traced:
         """The form of a step that does most of the study's work, for judging costs."""
-        return self.advance if self.has_stop else self.advance_unguarded
+        return self.advance_if(self.has_stop)
+
+    def advance_if(self, guarded: bool) -> Traced:
+        return self.advance if guarded else self.advance_unguarded
 
     @property
     def working_bytes(self) -> int:

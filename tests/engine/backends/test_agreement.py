@@ -1,4 +1,4 @@
-"""Random studies, on which the tuned back end, the plain one and a loop by hand must agree.
+"""Random studies, on which the tuned back ends, the plain one and a loop by hand must agree.
 
 The loop shares nothing with the engine but the random numbers, which it reads from another study.
 """
@@ -181,12 +181,13 @@ def test_a_random_study(seed):
             lambda x: case.loss(case.cell["c"], x, case.data if case.on_data else None)
         )(expected)
         options = {"steps": STEPS, "runs": RUNS, "stop": stop, "record": Record(at=[5, STEPS])}
-        tuned, plain = (
+        tuned, accelerated, plain = (
             simulate(*case.build(**case.cell), **options, execution=Execution(plan=plan))
-            for plan in ("cpu", "plain")
+            for plan in ("cpu", "accelerator", "plain")
         )
-        grid = sweep(case.build, case.grid, **options)
-        for result in (tuned, plain, grid.cell(**case.cell)):
+        either = Execution(plan="accelerator" if seed % 3 == 1 else None)
+        grid = sweep(case.build, case.grid, **options, execution=either)
+        for result in (tuned, accelerated, plain, grid.cell(**case.cell)):
             np.testing.assert_array_equal(result.ended_at, ends)
             np.testing.assert_array_equal(result.status, plain.status)
             assert optax.tree.dtype(result.params, "highest") == optax.tree.dtype(

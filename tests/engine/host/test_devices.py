@@ -1,7 +1,6 @@
-"""The accelerator plan, several devices and several processes give the answers of one CPU."""
+"""The accelerator plan gives the answers of the CPU, and lowers for each platform."""
 
-import socket
-import time
+from types import SimpleNamespace
 
 import jax
 import jax.export
@@ -13,10 +12,10 @@ import adasto
 from adasto import Execution, Record, Status, datasets, landscapes, noise
 from adasto.engine.backends import compiled
 from adasto.engine.backends.protocol import Request
+from adasto.engine.backends.tuned.accelerator.plan import accelerator_plan
 from adasto.engine.backends.tuned.kernel import TunedFunctions
-from adasto.engine.backends.tuned.plan import plan_for
 from adasto.studies.grid import one_cell
-from tests.cases import assert_same_result, linear_escape, noisy_bowl, output_of, python
+from tests.cases import linear_escape, noisy_bowl, output_of, python
 
 pytestmark = pytest.mark.slow
 
@@ -61,105 +60,53 @@ def test_sweeps_and_splitting_under_the_accelerator_plan():
     assert ours.low < theirs.value < ours.high
 
 
+def lowered(problem, optimizer, stop, platform):
+    program = one_cell(problem, optimizer, 100, stop, Record()).parts[0].program
+    hardware, _ = Execution(plan="accelerator", devices=jax.devices("cpu")[0]).placement()
+    card = SimpleNamespace(platform=platform)
+    request = Request(1, 4096, bool(stop))
+    plan = accelerator_plan(program, hardware._replace(devices=(card,)), request, hardware.room)
+    mesh = jax.sharding.Mesh(hardware.devices, "run")
+    for function, args, _ in compiled.jitted(TunedFunctions(program, plan), mesh):
+        yield jax.export.export(function, platforms=[platform])(*args).mlir_module()
+
+
 @pytest.mark.parametrize("name", STUDIES)
 @pytest.mark.parametrize("platform", ["cuda", "tpu"])
 def test_the_accelerator_plan_lowers(name, platform):
-    problem, optimizer, stop = STUDIES[name]
-    program = one_cell(problem, optimizer, 100, stop, Record()).parts[0].program
-    hardware, _ = Execution(plan="accelerator", devices=jax.devices("cpu")[0]).placement()
-    plan = plan_for(program, hardware, Request(1, 4096, bool(stop)), for_cpu=False)
-    mesh = jax.sharding.Mesh(hardware.devices, "run")
-    for function, args, _ in compiled.jitted(TunedFunctions(program, plan), mesh):
-        text = jax.export.export(function, platforms=[platform])(*args).mlir_module()
+    for text in lowered(*STUDIES[name], platform):
         assert "callback" not in text
         products = [line for line in text.splitlines() if "stablehlo.dot_general" in line]
         assert all("HIGHEST" in line for line in products)
     assert products or name != "mlp"
 
 
-WORK = """
-    def work(folder, name):
-        import adasto, optax
-        from tests.cases import linear_escape, noisy_bowl
-        stop = lambda state: state.params[0] > 1.8
-        job = adasto.landscapes.well(), optax.adam(0.05)
-        well = adasto.simulate(*job, steps=300, runs=5003, stop=stop)
-        build = lambda x: (noisy_bowl(), optax.sgd(x))
-        grid = adasto.sweep(build, {"x": [0.1, 5.0]}, steps=50, runs=3)
-        well.save(f"{folder}/{name}.well")
-        grid.save(f"{folder}/{name}.grid")
-        print("tail", adasto.tail_probability(**linear_escape(), steps=100, runs=2001).value)
-"""
-ON_CPUS = """
-    import sys, jax
-    jax.config.update("jax_platforms", "cpu")
-    jax.config.update("jax_num_cpu_devices", int(sys.argv[1]))
-"""
-JOINED = """
-    jax.distributed.initialize(
-        sys.argv[2], 2, int(sys.argv[3]),
-        coordinator_bind_address=sys.argv[2], heartbeat_timeout_seconds=10
-    )
-"""
+def test_float64_lowers_for_a_tpu_without_reading_its_bits():
+    with jax.enable_x64(True):
+        problem = adasto.Problem(lambda x: x @ x, np.ones(2), noise.gaussian())
+        for text in lowered(problem, adasto.annealed(), None, "tpu"):
+            casts = [line for line in text.splitlines() if "bitcast_convert" in line]
+            assert not any("f64" in line for line in casts)
+    assert casts
 
 
-def two_processes(code, *args):
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        address = f"127.0.0.1:{free.getsockname()[1]}"
-    return [python(ON_CPUS + JOINED + code, 2, address, index, *args) for index in range(2)]
-
-
-def test_one_device_eight_devices_and_two_processes_agree(tmp_path):
-    alone = {
-        n: python(ON_CPUS + WORK + "    work(sys.argv[2], sys.argv[1])", n, tmp_path)
-        for n in (1, 8)
-    }
-    printed = {name: output_of(process) for name, process in alone.items()}
-    joined = two_processes(WORK + "    work(sys.argv[4], 'process' + sys.argv[3])", tmp_path)
-    printed |= {f"process{index}": output_of(process) for index, process in enumerate(joined)}
-    assert len({text.split("tail")[1] for text in printed.values()}) == 1
-    for name in printed:
-        for study in ("well", "grid"):
-            assert_same_result(*(adasto.load(tmp_path / f"{each}.{study}") for each in (1, name)))
-
-
-LONG = """
-    import adasto, optax
-    from adasto.engine.host import session
-    session._PAUSE_SECONDS, session._PAUSE_SHARE = 0.1, 1
-    execution = adasto.Execution(snapshot=sys.argv[4])
-    job = adasto.landscapes.well(), optax.adam(0.1)
-    result = adasto.simulate(*job, steps=4e5, runs=4096, execution=execution)
-    result.save(sys.argv[4] + sys.argv[3])
-"""
-
-
-def test_a_killed_process_ends_the_other_and_a_restart_resumes(tmp_path):
-    path = tmp_path / "progress"
-    for victim in (1, 0):
-        before = path.read_bytes() if path.exists() else None
-        processes = two_processes(LONG, path)
-        while not path.exists() or path.read_bytes() == before:
-            assert all(process.poll() is None for process in processes)
-            time.sleep(0.02)
-        processes[victim].kill()
-        for process in processes:
-            process.communicate(timeout=90)
-            assert process.returncode != 0
-    for process in two_processes(LONG, path):
-        output_of(process)
-    whole = adasto.simulate(landscapes.well(), optax.adam(0.1), steps=4e5, runs=4096, execution=CPU)
-    for index in range(2):
-        assert_same_result(adasto.load(f"{path}{index}", like=whole), whole)
-
-
-def test_processes_with_different_studies_are_told_so():
+def test_work_outside_the_loop_keeps_to_the_chosen_device_and_to_blocks():
     code = """
+    import jax
+    jax.config.update("jax_platforms", "cpu")
+    jax.config.update("jax_num_cpu_devices", 2)
     import adasto, optax
-    job = {"problem": adasto.landscapes.well(), "optimizer": optax.sgd(0.1), "steps": 5, "runs": 4}
-    alone = adasto.Execution(devices=jax.local_devices())
-    adasto.simulate(**job, seed=int(sys.argv[3]), execution=alone)
-    adasto.simulate(**job, seed=int(sys.argv[3]))
+    from tests.cases import linear_escape, noisy_bowl
+    seen, call = [], jax.stages.Compiled.__call__
+    def spy(self, *args):
+        outputs = call(self, *args)
+        seen.extend((x.devices(), max(x.shape)) for x in jax.tree.leaves(outputs) if x.size > 99)
+        return outputs
+    jax.stages.Compiled.__call__ = spy
+    size = {"runs": 200_000, "execution": adasto.Execution(devices=jax.devices()[1])}
+    optimizer = optax.contrib.schedule_free_sgd(0.1)
+    adasto.simulate(noisy_bowl(), optimizer, steps=3, record=None, **size)
+    adasto.tail_probability(**linear_escape(), steps=30, **size)
+    assert all(on == {jax.devices()[1]} and runs < 100_000 for on, runs in seen) and seen
     """
-    for process in two_processes(code):
-        assert "given different studies" in process.communicate(timeout=90)[1]
+    output_of(python(code))

@@ -7,11 +7,12 @@ import jax
 import jax.extend.core.primitives
 from jax.extend import core
 
-from adasto.engine.backends.compiled import kernel_of
+from adasto.engine.backends.compiled import fitting_kernel
 from adasto.engine.backends.protocol import Background, Hardware, Kernel, Request
 from adasto.engine.backends.tuned import tuning
+from adasto.engine.backends.tuned.accelerator.plan import accelerator_plan, fusion
 from adasto.engine.backends.tuned.kernel import TunedFunctions
-from adasto.engine.backends.tuned.plan import bytes_per_run, plan_for
+from adasto.engine.backends.tuned.plan import Plan, bytes_per_run, cpu_plan
 from adasto.engine.tracing.program import Program
 
 _UNEXPORTED = frozenset(
@@ -30,25 +31,36 @@ class TunedBackend:
     """Which kind of device the blocks are shaped for. Either plan runs on any."""
 
     def working_bytes(self, request: Request) -> int:
-        plan = plan_for(self.program, self.hardware, request, self.for_cpu)
+        plan = self._plan(request, self.hardware.room)
         return plan.shape.width * bytes_per_run(self.program, plan.shape.cells, plan.ahead)
 
     def kernel(self, request: Request, background: Background) -> Kernel:
-        plan, devices = (
-            plan_for(self.program, self.hardware, request, self.for_cpu),
-            self.hardware.devices,
-        )
-        options = tuning.XLA_OPTIONS if devices[0].platform == "cpu" else {}
-        return kernel_of(TunedFunctions(self.program, plan), plan, devices, options, background)
+        platform = self.hardware.devices[0].platform
+        options = {"cpu": tuning.XLA_OPTIONS, "gpu": tuning.GPU_OPTIONS}.get(platform, {})
+
+        def functions(room: int) -> tuple[TunedFunctions, Plan]:
+            plan = self._plan(request, room)
+            return TunedFunctions(self.program, plan), plan
+
+        return fitting_kernel(functions, self.hardware, options, background)
+
+    def obstacle(self, request: Request) -> str | None:
+        step = None if self.for_cpu else fusion(self.program, self.hardware, request.guarded)
+        return f"steps cannot share a kernel, since {step}" if isinstance(step, str) else None
+
+    def _plan(self, request: Request, room: int) -> Plan:
+        if self.for_cpu:
+            return cpu_plan(self.program, self.hardware, request)
+        return accelerator_plan(self.program, self.hardware, request, room)
 
 
-def can_run(program: Program) -> bool:
-    """Whether all of a program's operations may be batched one at a time.
+def foreign_primitives(program: Program) -> list[str]:
+    """Those of a program's operations that may not be batched one at a time.
 
     Other libraries' primitives may look across the runs, as Equinox's do to end a loop or to raise
     an error, and a mutable array cannot pass from one equation's `vmap` to the next.
     """
-    return program.primitives <= _ordinary_primitives()
+    return sorted(program.primitives - _ordinary_primitives())
 
 
 @functools.cache

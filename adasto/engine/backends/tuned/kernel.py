@@ -9,12 +9,15 @@ import numpy as np
 from jax import lax
 
 from adasto.engine.backends.compiled import Form, as_they_are
-from adasto.engine.backends.protocol import HEADER, IDLE, BlockShape
+from adasto.engine.backends.protocol import HEADER, IDLE, BlockShape, Loop
+from adasto.engine.backends.tuned import loop
+from adasto.engine.backends.tuned.accelerator import loop as accelerator_loop
 from adasto.engine.backends.tuned.batching import rows
 from adasto.engine.backends.tuned.batching.interpreter import over_runs
 from adasto.engine.backends.tuned.batching.layout import PerRun, map_values
 from adasto.engine.backends.tuned.plan import Plan
-from adasto.engine.backends.tuned.tile import Tile, TileLoop, put
+from adasto.engine.backends.tuned.sharing import shared_leaves
+from adasto.engine.backends.tuned.tile import Tile, TileSteps, put
 from adasto.engine.step.tracked import RUNNING, Tracked, end_if
 from adasto.engine.tracing.program import Program
 
@@ -29,6 +32,15 @@ class TunedFunctions:
     @property
     def shape(self) -> BlockShape:
         return self.plan.shape
+
+    @property
+    def loop(self) -> Loop:
+        plan = self.plan
+        if plan.layout.on_cpu:
+            return Loop("tuned for the CPU", 1, 1)
+        if plan.fused:
+            return Loop("accelerator, many steps to a kernel", plan.ahead, plan.ahead * plan.chunks)
+        return Loop("accelerator, step by step", plan.unroll, plan.ahead * plan.chunks)
 
     @property
     def guarded(self) -> bool:
@@ -59,9 +71,11 @@ class TunedFunctions:
         copies = zip(self.forms[count:], forms[count:], strict=True)
         padded = {id(forms[form.table]): array for form, array in copies}
         layout = dataclasses.replace(self.plan.layout, padded=padded)
-        loop = TileLoop(self.program, self.plan._replace(layout=layout), forms[:count])
+        fused = self.plan.fused
+        shared = fused.counters if fused else shared_leaves(self.program, self.guarded)
+        steps = TileSteps(self.program, self.plan._replace(layout=layout), forms[:count], shared)
         if self.shape.tiles == 1:
-            return self._advance_tile(loop, settings, block, route)
+            return self._advance_tile(steps, settings, block, route)
         width, runs = self.shape.width, block.status.shape
 
         def one(index: jax.Array, done: Any) -> Any:
@@ -71,7 +85,7 @@ class TunedFunctions:
             return jax.tree.map(
                 lambda whole, new: lax.dynamic_update_slice_in_dim(whole, new, index * width, 1),
                 done,
-                self._advance_tile(loop, settings, part, route),
+                self._advance_tile(steps, settings, part, route),
             )
 
         used = jnp.max(jnp.where(block.status == IDLE, 0, jnp.arange(runs[1])[None] // width + 1))
@@ -81,27 +95,28 @@ class TunedFunctions:
         return [jnp.zeros(leading + x.shape, x.dtype) for x in self.program.columns]
 
     def _advance_tile(
-        self, loop: TileLoop, settings: jax.Array, block: Tracked, route: jax.Array
+        self, steps: TileSteps, settings: jax.Array, block: Tracked, route: jax.Array
     ) -> tuple[Tracked, list[jax.Array]]:
-        (start, horizon, marks, recorded), layout = route[:HEADER], loop.plan.layout
-        tile = jax.vmap(loop.enter)(block)
+        (start, horizon, marks, recorded), layout = route[:HEADER], steps.plan.layout
+        stretch = loop.stretch if layout.on_cpu else accelerator_loop.stretch
+        tile = jax.vmap(steps.enter)(block)
         empty = self._empty_slots(self.shape.slots, *block.status.shape)
         slots = jax.tree.map(jax.vmap(jax.vmap(layout.pack)), empty)
 
         def measure(row: jax.Array, tile: Tile) -> tuple[PerRun, list[PerRun]]:
-            constants, runs = loop.constants(row), loop.whole(tile)
+            constants, runs = steps.constants(row), steps.whole(tile)
             values, is_finite = over_runs(self.program.measure, layout, constants, runs, horizon)
             return over_runs(end_if, layout, is_finite, runs.status), layout.per_run(values)
 
         def to_mark(mark: jax.Array, carry: tuple[Any, ...]) -> tuple[Any, ...]:
             step, tile, slots = carry
             end = route[HEADER + mark]
-            tile = loop.stretch(settings, tile, step, end, horizon // 2)
+            tile = stretch(steps, settings, tile, step, end, horizon // 2)
 
             def record(turn: jax.Array, carry: tuple[Any, Any]) -> tuple[Any, Any]:
                 # Unless tied to the turn, the metrics are lifted out of the loop and always run.
                 tied, _ = lax.optimization_barrier((tile, turn))
-                status, values = loop.each_cell(measure, settings, tied)
+                status, values = steps.each_cell(measure, settings, tied)
                 return status, put(carry[1], values, mark)
 
             # A loop of one turn or none: unlike `lax.cond`, it leaves the slots in place.
@@ -110,7 +125,7 @@ class TunedFunctions:
             return end, tile._replace(runs=tile.runs._replace(status=status)), slots
 
         def leave(tile: Tile) -> Tracked:
-            runs = loop.whole(tile)
+            runs = steps.whole(tile)
             if not self.guarded:
                 is_sound = over_runs(self.program.seems_sound, layout, runs.run)
                 runs = runs._replace(status=over_runs(end_if, layout, is_sound, runs.status))

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from adasto.engine.backends.protocol import BlockShape, Hardware, Request, even_share
 from adasto.engine.backends.tuned import tuning
+from adasto.engine.backends.tuned.accelerator.fused import FusedStep
 from adasto.engine.backends.tuned.batching.layout import Layout
 from adasto.engine.tracing.program import Program
 from adasto.pytrees import tree_bytes
@@ -21,46 +22,46 @@ class Plan(NamedTuple):
     """Of one tile. The cells of a block share each run's noise."""
     ahead: int
     """Steps of a *chunk*, whose noise is drawn at once."""
-    unroll: int
-    """Steps written out in one turn of the loop."""
     guarded: bool
+    unroll: int = 1
+    """On an accelerator: steps written out in one turn of the innermost loop."""
+    chunks: int = 1
+    """There too: chunks between two looks at whether to go on."""
+    fused: FusedStep | None = None
+    """There too: the step, if a chunk of them can be one kernel."""
 
 
-def plan_for(program: Program, hardware: Hardware, request: Request, for_cpu: bool) -> Plan:
-    # The layout depends on the problem alone, so that rounding does not depend on the run count.
-    step = program.step.cost
-    wide = program.coordinates >= tuning.WIDE_LEAF * len(program.types.run.iterate)
-    runs_last = not wide and max(step.largest, step.matrix_work) < tuning.WIDE_ARRAY
+def cpu_plan(program: Program, hardware: Hardware, request: Request) -> Plan:
+    (cells, _, guarded), step, measure = request, program.step.cost, program.measure.cost
+    runs, runs_last = hardware.share(request.runs), has_runs_last(program)
     # Runs that end at different steps are packed together cell by cell.
-    together = 1 if request.guarded else even_share(request.cells, tuning.CELLS_TOGETHER)
-    runs = math.ceil(request.runs / (len(hardware.devices) * hardware.processes))
-    planner = _cpu_plan if for_cpu else _accelerator_plan
-    return planner(program, hardware, request._replace(runs=runs), together, runs_last)
-
-
-def bytes_per_run(program: Program, cells: int, ahead: int) -> int:
-    """A rough bound on what one run of a tile takes on the device, in all of its cells."""
-    return cells * program.working_bytes + 2 * ahead * tree_bytes(program.draw.output)
-
-
-def _cpu_plan(
-    program: Program, hardware: Hardware, request: Request, together: int, runs_last: bool
-) -> Plan:
-    (cells, runs, guarded), step, measure = request, program.step.cost, program.measure.cost
+    together = 1 if guarded else even_share(cells, tuning.CELLS_TOGETHER)
     measured = max(8, _CHECKPOINT_WORK // measure.work)
     together = even_share(cells, min(together, max(1, measured // tuning.VECTOR_RUNS)))
     threads = math.ceil(hardware.threads / math.ceil(cells / together))
     most = tuning.widest_tile(program.coordinates, step, runs_last, together, guarded)
     most = max(1, min(most, measured, 2**24 // max(step.largest, measure.largest)))
     width = _width(program, runs_last, most, math.ceil(runs / threads))
-    slots = _slots(program, together * width, 2**24, 16 if guarded else 64)
+    slots = slots_for(program, together * width, 2**24, 16 if guarded else 64)
     per_run = tree_bytes(program.types) + slots * tree_bytes(program.columns)
     per_call = min(tuning.CALL_BYTES // per_run, measured) // together
     tiles = max(1, min(per_call // width, math.ceil(runs / (width * threads))))
     noise_bytes = width * tree_bytes(program.draw.output) // 2
     ahead = tuning.chunk_steps(noise_bytes, runs_last, together, guarded)
     shape = BlockShape(together, width, tiles, len(hardware.devices), slots)
-    return Plan(shape, Layout(width, runs_last, on_cpu=True), ahead, 1, guarded)
+    return Plan(shape, Layout(width, runs_last, on_cpu=True), ahead, guarded)
+
+
+def has_runs_last(program: Program) -> bool:
+    """It depends on the problem alone, so that rounding does not depend on the run count."""
+    step = program.step.cost
+    wide = program.coordinates >= tuning.WIDE_LEAF * len(program.types.run.iterate)
+    return not wide and max(step.largest, step.matrix_work) < tuning.WIDE_ARRAY
+
+
+def bytes_per_run(program: Program, cells: int, ahead: int) -> int:
+    """A rough bound on what one run of a tile takes on the device, in all of its cells."""
+    return cells * program.working_bytes + 2 * ahead * tree_bytes(program.draw.output)
 
 
 def _width(program: Program, runs_last: bool, most: int, runs: int) -> int:
@@ -72,21 +73,5 @@ def _width(program: Program, runs_last: bool, most: int, runs: int) -> int:
     return max(width, min(most, tuning.narrowest_tile(program.coordinates))) if runs_last else width
 
 
-def _accelerator_plan(
-    program: Program, hardware: Hardware, request: Request, cells: int, runs_last: bool
-) -> Plan:
-    """Blocks as large as memory allows, and many steps to a turn of the loop."""
-    budget = (hardware.devices[0].memory_stats() or {}).get("bytes_limit", 2**32) // 4
-    unroll = 16 if program.step.cost.work < 1000 else 4
-    ahead = unroll * (8 if tree_bytes(program.draw.output) < 1024 else 1)
-    cells = max(1, min(cells, budget // bytes_per_run(program, cells, ahead) * cells))
-    grain = 128 if runs_last else 1
-    most = max(1, budget // bytes_per_run(program, cells, ahead) // grain)
-    width = grain * even_share(math.ceil(request.runs / grain), most)
-    slots = _slots(program, cells * width, budget // 2, 64)
-    shape = BlockShape(cells, width, 1, len(hardware.devices), slots)
-    return Plan(shape, Layout(width, runs_last, on_cpu=False), ahead, unroll, request.guarded)
-
-
-def _slots(program: Program, runs: int, budget: int, most: int) -> int:
+def slots_for(program: Program, runs: int, budget: int, most: int) -> int:
     return min(most, max(1, budget // (runs * max(1, tree_bytes(program.columns)))))

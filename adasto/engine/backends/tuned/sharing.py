@@ -10,12 +10,11 @@ import numpy as np
 from adasto.engine.backends.tuned.batching.interpreter import over_runs
 from adasto.engine.backends.tuned.batching.layout import Layout, PerRun, is_per_run
 from adasto.engine.tracing.program import Program
-from adasto.jaxprs.traced import Traced
 
 _LAYOUT = Layout(width=2, runs_last=True, on_cpu=False)
 
 
-def shared_leaves(program: Program, step: Traced) -> list[bool]:
+def shared_leaves(program: Program, guarded: bool) -> list[bool]:
     """Per leaf of `Tracked`, whether all live runs of a cell have the same value."""
     leaves, structure = jax.tree.flatten(program.types)
     never = jax.tree.map(lambda _: False, program.types)
@@ -32,7 +31,7 @@ def shared_leaves(program: Program, step: Traced) -> list[bool]:
             for x, same in zip(leaves, shared, strict=True)
         )
         noise = jax.tree.map(_per_run, program.drawn)
-        return over_runs(step, _LAYOUT, constants, state, noise, np.int32(0))
+        return over_runs(program.advance_if(guarded), _LAYOUT, constants, state, noise, np.int32(0))
 
     def still_shared(function: Callable[[Any], Any]) -> list[bool]:
         outputs = jax.eval_shape(lambda x: function(x), program.signature.types)

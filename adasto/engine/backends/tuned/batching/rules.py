@@ -24,6 +24,12 @@ _BLIND_TO_A_LAST_AXIS = frozenset(
 )
 
 
+def is_elementwise(equation: Any) -> bool:
+    if equation.primitive.name == "bitcast_convert_type":
+        return equation.invars[0].aval.ndim == equation.outvars[0].aval.ndim
+    return equation.primitive.name in ELEMENTWISE
+
+
 def bind(equation: Any, *args: Any) -> Sequence[Any]:
     outputs = equation.primitive.bind(*args, **equation.primitive.get_bind_params(equation.params))
     return outputs if equation.primitive.multiple_results else [outputs]
@@ -84,8 +90,7 @@ def _runs_last(equation: Any, inputs: list[Any], layout: Layout) -> Sequence[jax
     name, params = equation.primitive.name, equation.params
     shape = layout.shape(equation.outvars[0].aval.shape)
     last = len(shape) - 1
-    same_size = name == "bitcast_convert_type" and equation.invars[0].aval.ndim == last
-    if name in ELEMENTWISE or same_size:
+    if is_elementwise(equation):
         arrays = [layout.spread(value) for value in inputs]
         return bind(
             equation, *(lax.broadcast_in_dim(x, shape, (*range(x.ndim - 1), last)) for x in arrays)
