@@ -86,7 +86,7 @@ def run(size: Size) -> Findings:
             (by_steps, horizons, values[1], expected[0]),
             (by_dim, dims, values[:, -1], expected[1]),
         ):
-            curve = along("x", x, [stats.mean(line) for line in lines])
+            curve = along("x", x, [in_groups(np.mean, line) for line in lines])
             adasto.plot.curves(curve, label=f"tuning {name}", marker="o", markersize=4, ax=ax)
             ax.plot(x, curve.value[-1] * (np.array(x) / x[-1]) ** slope, "k:", linewidth=1)
     control = np.array([measure("iv", d, horizons[-1], runs, growing_gap=True) for d in dims])

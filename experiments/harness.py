@@ -66,7 +66,8 @@ def in_groups(
     statistic: Callable[[np.ndarray], float], values: np.ndarray
 ) -> adasto.stats.Estimate:
     """An interval for any statistic of the runs (the last axis), from 16 independent groups."""
-    return adasto.stats.mean([statistic(group) for group in np.array_split(values, 16, axis=-1)])
+    groups = np.array_split(values, 16, axis=-1)
+    return adasto.stats.mean(list(map(statistic, groups)), method="student")
 
 
 def log_slope(x: Any, y: Any) -> float:

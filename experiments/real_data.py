@@ -59,7 +59,7 @@ class Entry:
 
 def run(size: Size) -> Findings:
     rates, steps = np.logspace(-4, 1, size.pick(11, 6)), size.pick(3000, 400)
-    tuning_runs, runs = size.runs(64, 16), size.runs(512, 16)
+    tuning_runs, runs = size.runs(64, 16), size.runs(1024, 16)
     figure, axes = panels(
         "Test loss after equal tuning and equal samples (95% intervals; lower is better)", 3
     )
@@ -107,7 +107,11 @@ def run(size: Size) -> Findings:
 def _row(
     name: str, rate: str, losses: dict[str, np.ndarray], ours: dict[str, np.ndarray]
 ) -> list[Any]:
-    gap = stats.mean(losses["test"] - ours["test"])
+    # The quick check of this experiment has too few runs for the default interval.
+    mean = functools.partial(
+        stats.mean, method="student" if len(ours["test"]) < 100 else "skew-aware"
+    )
+    gap = mean(losses["test"] - ours["test"])
     verdict = "wins" if gap.low > 0 else "**loses**" if gap.high < 0 else "ties"
     versus = ["", ""] if losses is ours else [gap, verdict]
-    return [name, rate, stats.mean(losses["train"]), stats.mean(losses["test"]), *versus]
+    return [name, rate, mean(losses["train"]), mean(losses["test"]), *versus]

@@ -13,11 +13,10 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-import jax.numpy as jnp
 import optax
 
 import adasto
-from adasto.arguments import positive_number, signature_of
+from adasto.arguments import signature_of
 from adasto.cli.settings import as_declared, split
 
 _LAWS = ("gaussian", "uniform", "rademacher", "student_t")
@@ -85,20 +84,6 @@ def optimizer(text: str) -> Choice:
     if rate and rate.default is rate.empty and "learning_rate" not in settings:
         return optimizer(f"{text.rstrip(', ')},learning_rate=0.01")
     return Choice(text, make, settings)
-
-
-def escape_level(problem: Any, drop: float | None) -> Any:
-    """The loss below which a run has escaped. In a sweep the problem's settings may be traced."""
-    if not isinstance(problem, adasto.Problem):
-        raise TypeError(f"--problem must give an adasto.Problem, not a {type(problem).__name__}.")
-    if problem.has_random_start:
-        raise ValueError("Escape needs a problem with a fixed start, and this one draws its own.")
-    start = problem.objective(problem.init)
-    if drop is not None:
-        return start - positive_number("--drop", drop)
-    minima = [problem.objective(p.params) for p in problem.critical_points if p.kind == "minimum"]
-    depth = start - jnp.min(jnp.array([start, *minima]))
-    return start - jnp.where(depth > 0, depth / 4, 0.1)
 
 
 def _imported(name: str) -> Callable[..., Any]:

@@ -47,7 +47,8 @@ def compare(
             f"{place}, {method.text}: mean {metric} {mean.text()}",
             **{place: {"optimizer": name, "mean": mean}},
         )
-    report.add(**vars(paired))
+    samples = [int(x) for x in paired.basis.samples]
+    report.add(paired, samples=samples, **{k: x for k, x in vars(paired).items() if k != "basis"})
 
     def draw(canvas: Any) -> None:
         ax = adasto.plot.curves(a, metric, label=first, ax=canvas.subplots())

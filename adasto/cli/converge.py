@@ -61,7 +61,7 @@ def converge(
             "\n".join([f"probability that ‖∇f‖ stays within {delta:g}", *lines]), staying=stay
         )
     if task.critical_points:
-        report.destinations(stats.destinations(result, task), 0.25)
+        report.destinations(stats.destinations(result, task), None)
     report.finish(
         result, lambda canvas: adasto.plot.curves(result, "grad_norm_sq", ax=canvas.subplots())
     )

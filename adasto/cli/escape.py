@@ -19,24 +19,30 @@ def escape(
     seed: options.Seed = 0,
     drop: options.Drop = None,
     radius: Annotated[
-        float, typer.Option(help="A run ended at a known point if it is this close to it.")
-    ] = 0.25,
+        float | None,
+        typer.Option(
+            help="A run ended at a known point if it is this close to it. By default, a third of "
+            "the way to the next one."
+        ),
+    ] = None,
     figure: options.Figure = Path("escape.png"),
     save: options.Save = None,
     json: options.Json = False,
 ) -> None:
     """Start many runs on a saddle: how many escape, how soon, and where do they end?"""
     from adasto.arguments import positive_number
-    from adasto.cli import catalogue
+    from adasto.cli import catalogue, leaving
     from adasto.cli.report import Report
 
     report = Report(json, figure, save)
     chosen = catalogue.optimizer(optimizer)
     task, method = catalogue.problem(problem)(), chosen()
-    radius = positive_number("--radius", radius)
-    level = float(catalogue.escape_level(task, drop))
+    radius = None if radius is None else positive_number("--radius", radius)
+    level = float(leaving.escape_level(task, drop))
     size: dict[str, Any] = {"runs": runs, "seed": seed, "record": None}
-    timed = adasto.simulate(task, method, steps=steps, stop=lambda s: s.loss < level, **size)
+    timed = adasto.simulate(
+        task, method, steps=steps, stop=leaving.has_escaped(task, level), **size
+    )
     # The same runs again, left to go on to the last step. One step first, to compile.
     adasto.simulate(task, method, steps=1, **size)
     began = time.perf_counter()

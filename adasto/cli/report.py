@@ -39,12 +39,11 @@ class Report:
         facts = {"runs": runs, "steps": result.steps, "seed": result.seed, "status": counts}
         self.add(text or result, **names, **facts)
 
-    def destinations(self, ends: Any, radius: float) -> None:
+    def destinations(self, ends: Any, radius: float | None) -> None:
+        near = f"{radius:g}" if radius else "a third of the way to the next known point"
         names = ends.coords["destination"]
         lines = [f"  {name}: {ends.text((k,))}" for k, name in enumerate(names) if ends.value[k]]
-        self.add(
-            "\n".join([f"Where the runs ended (within {radius:g})", *lines]), destinations=ends
-        )
+        self.add("\n".join([f"Where the runs ended (within {near})", *lines]), destinations=ends)
 
     def finish(self, result: Any = None, draw: Callable[[Any], Any] | None = None) -> None:
         """Write the files that were asked for. `draw` takes a matplotlib figure."""

@@ -24,7 +24,9 @@ def show(
     ]
     if figure and (len(result.grid) > 2 or not (scalars or result.has_stop)):
         raise ValueError("--figure needs a scalar metric or a stop, and at most two axes.")
-    means = {name: stats.mean(result, name, step=result.checkpoints[-1]) for name in scalars}
+    means = {
+        name: stats.mean(result, name, step=result.checkpoints[-1], frozen=True) for name in scalars
+    }
     stopping = (
         {"stopped": stats.stopped(result), "median_step": stats.escape_time(result)}
         if result.has_stop

@@ -41,7 +41,7 @@ def sweep(
     json: options.Json = False,
 ) -> None:
     """Measure one quantity in every cell of a grid of settings."""
-    from adasto.cli import catalogue, settings
+    from adasto.cli import catalogue, leaving, settings
     from adasto.cli.report import Report
 
     report = Report(json, figure, save)
@@ -65,10 +65,12 @@ def sweep(
 
     how: Any = {"execution": adasto.Execution(snapshot=snapshot), "keep_state": save is not None}
     if measure.startswith("escape"):
-        how |= {
-            "stop": lambda state: state.loss < catalogue.escape_level(task(state.cell), drop),
-            "record": None,
-        }
+
+        def stop(state: Any) -> Any:
+            own = task(state.cell)
+            return leaving.has_escaped(own, leaving.escape_level(own, drop))(state)
+
+        how |= {"stop": stop, "record": None}
     result = adasto.sweep(build, axes, steps=steps, runs=runs, seed=seed, **how)
     if result.has_stop:
         estimate = (adasto.stats.stopped if measure == "escaped" else adasto.stats.escape_time)(
@@ -90,4 +92,7 @@ def sweep(
         fall = options.DEFAULT_DROP if drop is None else f"{drop:g}"
         report.add(f"A run has escaped once its loss has fallen by {fall}.")
     report.add(estimate.table(), estimate=estimate)
+    if not result.has_stop and (result.status != adasto.Status.DIVERGED).any():
+        best = adasto.stats.best(result, measure)
+        report.add(best, best=best.cell, candidates=best.candidates)
     report.finish(result, lambda canvas: draw_grid(estimate, canvas.subplots()))

@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 from matplotlib import colormaps
 from matplotlib.axes import Axes
+from matplotlib.lines import Line2D
 
 from adasto import stats
 from adasto.plot.canvas import axes, literal
@@ -12,6 +13,7 @@ from adasto.results.labels import cell_label
 from adasto.results.result import Result
 
 _MOST_CURVES = 24
+_MARKS = {"^": "no upper bound", "v": "no lower bound", "x": "runs diverged"}
 
 
 def curves(
@@ -20,15 +22,21 @@ def curves(
     *,
     x: str | None = None,
     label: str | None = None,
+    simultaneous: bool = False,
     ax: Axes | None = None,
     **style: Any,
 ) -> Axes:
     """An estimate, or a result's mean `metric`, along the axis `x`: one curve and band per cell.
 
     `x` defaults to the last axis. Scales turn logarithmic when the values span a wide range, and
-    the legend counts runs that failed. `style` goes to `ax.plot`.
+    the legend counts runs that failed. A cross at the top marks a value that divergence has left
+    undefined, and a triangle points to where an interval has no end. `simultaneous` makes a
+    result's bands hold at all steps together. `style` goes to `ax.plot`.
     """
-    estimate = stats.mean(source, metric) if isinstance(source, Result) else source
+    if isinstance(source, Result):
+        estimate = stats.mean(source, metric, simultaneous=simultaneous, frozen=source.has_stop)
+    else:
+        estimate = source
     x = x or next(reversed(estimate.coords), "")
     if x not in estimate.coords:
         raise ValueError(f"A curve needs an axis, and this estimate has {list(estimate.coords)}.")
@@ -46,18 +54,45 @@ def curves(
         failed = {"diverged": one.diverged.max(), "unresolved": one.unresolved.max()}
         parts = [label, cell_label(others, index), *(f"{n:,} {k}" for k, n in failed.items() if n)]
         (line,) = ax.plot(places, one.value, label=literal(", ".join(filter(None, parts))), **look)
-        ax.fill_between(places, one.low, one.high, color=line.get_color(), alpha=0.2, lw=0)
+        _band(ax, np.asarray(places), one, line.get_color())
     if along.dtype.kind != "U" and _is_wide(along):
         ax.set_xscale("log")
     if _is_wide(np.concatenate([np.asarray(line.get_ydata(), float) for line in ax.lines])):
         ax.set_yscale("log")
-    ax.set(
-        xlabel=literal(x), ylabel=literal(f"{estimate.name} ({100 * estimate.confidence:g}% band)")
-    )
-    if ax.get_legend_handles_labels()[0]:
+    band = f"{100 * estimate.confidence:g}%{' simultaneous' * estimate.simultaneous} band"
+    ax.set(xlabel=literal(x), ylabel=literal(f"{estimate.name} ({band})"))
+    marks = {each.get_gid() for each in ax.collections}
+    keys = [
+        Line2D([], [], color="0.3", linestyle="", marker=marker, label=meaning)
+        for marker, meaning in _MARKS.items()
+        if meaning in marks
+    ]
+    if handles := ax.get_legend_handles_labels()[0] + keys:
         outside: Any = {"loc": "upper left", "bbox_to_anchor": (1, 1)} if len(cells) > 8 else {}
-        ax.legend(fontsize="small", **outside)
+        ax.legend(handles=handles, fontsize="small", **outside)
     return ax
+
+
+def _band(ax: Axes, places: np.ndarray, one: stats.Estimate, colour: Any) -> None:
+    low, high = (np.where(np.isfinite(end), end, one.value) for end in (one.low, one.high))
+    shown = np.isfinite(one.value)
+    ax.fill_between(places, np.where(shown, low, np.nan), high, color=colour, alpha=0.2, lw=0)
+    is_lost = ~shown & (one.diverged > 0)
+    for marker, chosen, heights in (
+        ("^", shown & (one.high == np.inf), one.value),
+        ("v", shown & (one.low == -np.inf) & (one.high < np.inf), one.value),
+        ("x", is_lost, None),
+    ):
+        look: Any = {"marker": marker, "color": colour, "gid": _MARKS[marker], "zorder": 3}
+        if chosen.any() and heights is not None:
+            ax.scatter(places[chosen], heights[chosen], s=14, **look)
+        elif chosen.any():  # each curve's crosses get a row of their own
+            row = sum(each.get_gid() == _MARKS[marker] for each in ax.collections)
+            along = np.asarray(ax.convert_xunits(places[chosen]), float)
+            top = np.full(len(along), 0.97 - 0.03 * row)
+            ax.scatter(along, top, s=24, transform=ax.get_xaxis_transform(), **look)
+            ax.update_datalim(np.column_stack([along, along]), updatey=False)
+            ax.autoscale_view()
 
 
 def _look(others: dict[str, np.ndarray], index: tuple[int, ...]) -> dict[str, Any]:

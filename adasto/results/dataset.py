@@ -5,11 +5,14 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from adasto.results.divergence import worsen
 from adasto.results.names import PER_RUN, own_dimensions
 from adasto.results.status import Status
 
 if TYPE_CHECKING:
     import xarray
+
+_OPTIONAL = {"objective": str, "evaluation_size": int}
 
 
 def to_dataset(result: Any) -> xarray.Dataset:
@@ -19,7 +22,7 @@ def to_dataset(result: Any) -> xarray.Dataset:
     variables: dict[str, Any] = {name: (axes, getattr(result, name)) for name in PER_RUN}
     for name, values in result.metrics.items():
         own = own_dimensions(name, values.ndim - len(axes) - 1)
-        variables[name] = ((*axes, "step", *own), values)
+        variables[name] = ((*axes, "step", *own), np.asarray(values))
     dataset = xarray.Dataset(
         variables,
         coords={
@@ -33,6 +36,7 @@ def to_dataset(result: Any) -> xarray.Dataset:
             "steps": result.steps,
             "has_stop": int(result.has_stop),
             "versions": json.dumps(result.versions),
+            **{name: value for name in _OPTIONAL if (value := getattr(result, name))},
         },
     )
     dataset["status"].attrs.update(
@@ -45,8 +49,17 @@ def to_dataset(result: Any) -> xarray.Dataset:
 def from_dataset(dataset: xarray.Dataset) -> dict[str, Any]:
     arrays = {str(name): variable.values for name, variable in dataset.data_vars.items()}
     axes = dataset["status"].dims[:-1]
+    per_run = {name: arrays.pop(name) for name in PER_RUN}
+    worsen(
+        arrays, per_run["status"], per_run["ended_at"], dataset["step"].values
+    )  # for 0.2's files
     return {
-        **{name: arrays.pop(name) for name in PER_RUN},
+        **per_run,
+        **{
+            name: kind(dataset.attrs[name])
+            for name, kind in _OPTIONAL.items()
+            if name in dataset.attrs
+        },
         "metrics": arrays,
         "checkpoints": dataset["step"].values,
         "samples": dataset["samples"].values,

@@ -10,7 +10,7 @@ PER_RUN = ("status", "ended_at", "stuck")
 _RESERVED = (*PER_RUN, "run", "step", "samples", "adasto.state")
 _KEYWORDS = ("self", "indexers", "method", "tolerance", "drop")
 """xarray's `sel` takes these as its own arguments, and some would then select nothing."""
-_OF_ESTIMATES = ("value", "low", "high", "diverged", "unresolved", "destination")
+_OF_ESTIMATES = ("value", "low", "high", "diverged", "unresolved", "note", "destination")
 _IN_FILES = re.compile(r"leaf\d+(_dim\d+)?|_nc4_non_coord_.*")
 _NETCDF = re.compile(r"(\w|[^\x00-\x7f])[^/]*(?<! )")
 _MOST_BYTES = 240

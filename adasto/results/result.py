@@ -10,10 +10,13 @@ import numpy as np
 
 from adasto.results import storage, summary
 from adasto.results.dataset import from_dataset, to_dataset
+from adasto.results.frames import result_frame
 from adasto.results.labels import locate
+from adasto.results.run_axis import marked
 from adasto.results.trees import PerCell
 
 if TYPE_CHECKING:
+    import pandas
     import xarray
 
 
@@ -28,7 +31,8 @@ class Result:
     stuck: np.ndarray
     """Whether some coordinate got updates but never changed through the second half of a run."""
     metrics: dict[str, np.ndarray]
-    """Recorded values over (*grid, run, step). A run that ended keeps its last values."""
+    """Recorded values over (*grid, run, step). A run that ended keeps its last values, except
+    that a diverged one's `loss` and `grad_norm_sq` are +inf."""
     checkpoints: np.ndarray
     """The steps at which the metrics were recorded."""
     samples: np.ndarray
@@ -41,6 +45,15 @@ class Result:
     versions: dict[str, str]
     """Of the libraries that computed it."""
     trees: dict[str, Any]
+    objective: str | None = None
+    """A digest of the loss and its data, by which `stats.compare` tells unlike problems. None if
+    it is not known, or differs between cells."""
+    evaluation_size: int | None = None
+    """For a sampler: the fresh examples from which each run's loss and gradient are estimated."""
+
+    def __post_init__(self) -> None:
+        metrics = {name: marked(x, self.status.ndim - 1) for name, x in self.metrics.items()}
+        object.__setattr__(self, "metrics", metrics)
 
     @property
     def params(self) -> Any:
@@ -54,8 +67,15 @@ class Result:
 
     @functools.cached_property
     def data(self) -> xarray.Dataset:
-        """The metrics, `status`, `ended_at` and `stuck`, labelled over (*grid, run, step)."""
-        return to_dataset(self)
+        """The metrics and `stuck`, labelled over (*grid, run, step).
+
+        `status` and `ended_at` are coordinates, so statistics of any selection still see them.
+        """
+        return to_dataset(self).set_coords(["status", "ended_at"])
+
+    def to_pandas(self) -> pandas.DataFrame:
+        """A row for each cell, run and checkpoint, and a column for each number of a metric."""
+        return result_frame(self)
 
     def cell(self, /, **coordinates: Any) -> Result:
         """One cell of the grid, or the smaller grid that is left if only some axes are named."""
@@ -90,7 +110,7 @@ class Result:
                 f"{name} differs in shape between the cells. Choose one first: "
                 f"result.cell({', '.join(f'{axis}=...' for axis in self.grid)}).{name}"
             )
-        return self.trees[name]
+        return jax.tree.map(lambda leaf: marked(leaf, self.status.ndim - 1), self.trees[name])
 
 
 def more_runs(first: Result, second: Result) -> Result:

@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 
+from adasto.results.divergence import LOSSES
 from adasto.results.labels import cell_label, counted
 from adasto.results.status import Status
 
@@ -23,22 +24,20 @@ def describe(result: Any) -> str:
         chosen = result.status == status
         if chosen.any():
             lines.append(f"  {status.name.lower():<11}{_count(status, chosen, result.ended_at)}")
-    scalars = {
-        name: values[..., -1]
-        for name, values in result.metrics.items()
-        if values.ndim == len(shape) + 1
-    }
+    scalars = [name for name, values in result.metrics.items() if values.ndim == len(shape) + 1]
     if scalars:
-        lines.append(
-            f"At step {result.checkpoints[-1]:,}, median [quartiles] without diverged runs:"
-        )
-    sound = result.status != Status.DIVERGED
+        frozen = ", or where a run stopped" * bool((result.status == Status.STOPPED).any())
+        lines.append(f"At step {result.checkpoints[-1]:,}{frozen}, median [quartiles]:")
+
+    def quartiles(name: str, cell: tuple[int, ...]) -> str:
+        diverged = result.status[cell] == Status.DIVERGED
+        return _quartiles(result.metrics[name][cell][:, -1], diverged, name in LOSSES)
+
     if not result.grid:
-        lines += [f"  {name}: {_quartiles(values[sound])}" for name, values in scalars.items()]
-        return "\n".join(lines)
+        return "\n".join([*lines, *(f"  {name}: {quartiles(name, ())}" for name in scalars)])
     indices = list(np.ndindex(shape[:-1]))
     for index in indices[:_CELLS_SHOWN]:
-        parts = [f"{name} {_quartiles(x[index][sound[index]])}" for name, x in scalars.items()][:2]
+        parts = [f"{name} {quartiles(name, index)}" for name in scalars[:2]]
         counts = np.bincount(result.status[index], minlength=len(Status))
         parts += [f"{counts[s]:,} {s.name.lower()}" for s in list(Status)[1:] if counts[s]]
         lines.append(f"  {cell_label(result.grid, index)}: {'; '.join(parts) or 'all completed'}")
@@ -59,8 +58,14 @@ def _count(status: Status, chosen: np.ndarray, ended_at: np.ndarray) -> str:
     return f"{text}: {_ADVICE[status]}" if status in _ADVICE else text
 
 
-def _quartiles(values: np.ndarray) -> str:
-    if not values.size:
-        return "no runs"
-    low, median, high = np.quantile(values.astype(float), [0.25, 0.5, 0.75], method="inverted_cdf")
-    return f"{median:.4g} [{low:.4g}, {high:.4g}]"
+def _quartiles(values: np.ndarray, diverged: np.ndarray, is_loss: bool) -> str:
+    """Diverged runs count as the highest. Unless that is the worst, also as the lowest."""
+
+    def with_diverged_at(end: float) -> list[str]:
+        placed = np.where(diverged, end, values.astype(float))
+        return [f"{x:.4g}" for x in np.quantile(placed, [0.5, 0.25, 0.75], method="inverted_cdf")]
+
+    highs = with_diverged_at(np.inf)
+    lows = highs if is_loss or not diverged.any() else with_diverged_at(-np.inf)
+    median = highs[0] if lows[0] == highs[0] else f"{lows[0]} to {highs[0]}"
+    return f"{median} [{lows[1]}, {highs[2]}]"

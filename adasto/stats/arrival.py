@@ -13,16 +13,20 @@ from adasto.results.result import Result
 from adasto.results.status import Status
 from adasto.stats.binomial import share
 from adasto.stats.estimate import Estimate
-from adasto.stats.samples import from_metric, require_result, tally
+from adasto.stats.samples import from_metric, last_checkpoint, require_result
 
 _OTHERS = ("elsewhere", "unresolved", "diverged")
+_LONE_RADIUS = 0.25
 
 
-def reached(result: Result, points: Any, *, radius: float = 0.25) -> np.ndarray:
+def reached(result: Result, points: Any, *, radius: float | None = None) -> np.ndarray:
     """The name of the nearest point within `radius` of each run's last parameters.
 
     `points` is a problem with known critical points, a list of `adasto.CriticalPoint`, or a dict
-    from names to parameters. Other runs are "elsewhere" or "diverged". A run that rounding held
+    from names to parameters. By default a point's radius is a third of its distance to the nearest
+    other point, or 0.25 if it is the only one.
+
+    Other runs are "elsewhere" or "diverged". A run that rounding held
     in place is "unresolved", unless its point is known to be a minimum.
     """
     names, labels = _label(result, points, radius)
@@ -30,19 +34,34 @@ def reached(result: Result, points: Any, *, radius: float = 0.25) -> np.ndarray:
 
 
 def destinations(
-    result: Result, points: Any, *, radius: float = 0.25, confidence: float = 0.95
+    result: Result, points: Any, *, radius: float | None = None, confidence: float = 0.95
 ) -> Estimate:
-    """The probability of each outcome of `reached`, along the axis "destination"."""
+    """The probability of each outcome of `reached`, along the axis "destination".
+
+    The intervals are exact, and allow an unresolved run to belong to any outcome.
+    """
     names, labels = _label(result, points, radius)
-    counts = tally(labels, len(names))
-    coords = result.grid | {"destination": names}
+    counts = np.apply_along_axis(lambda row: np.bincount(row, minlength=len(names)), -1, labels)
+    unknown = counts[..., names == "unresolved"] * (names != "unresolved")
     return share(
-        counts, labels.shape[-1], confidence, name="probability of ending at", coords=coords
+        counts,
+        labels.shape[-1],
+        confidence,
+        unknown=unknown,
+        value=counts / labels.shape[-1],
+        name="probability of ending at",
+        coords=result.grid | {"destination": names},
+        unresolved=unknown,
     )
 
 
 def staying(
-    result: Result, metric: str, *, trust_stuck: bool = False, confidence: float = 0.95
+    result: Result,
+    metric: str,
+    *,
+    trust_stuck: bool = False,
+    confidence: float = 0.95,
+    simultaneous: bool = False,
 ) -> Estimate:
     """The probability of being inside a set at every step from each checkpoint to the last.
 
@@ -50,9 +69,10 @@ def staying(
     to 1 for every delta is what almost-sure convergence looks like. A diverged run has left.
     A stopped run was not watched to the end, and rounding may be all that holds a stuck one:
     both are unresolved. Pass `trust_stuck=True` if the set surrounds a minimum.
+    The intervals are exact, and with `simultaneous` they all hold together.
     """
-    sample = from_metric(result, metric)
-    last_outside, diverged = sample.values[..., -1, :], sample.diverged[..., -1, :]
+    sample = from_metric(result, metric, last_checkpoint(result), frozen=True, ever=True)
+    last_outside, diverged = result.metrics[metric][..., -1], ~np.isfinite(sample.values)
     if last_outside.dtype.kind != "i":
         raise ValueError(f"staying needs a metric made by adasto.last_step, and {metric!r} is not.")
     unwatched = (result.status != Status.DIVERGED) & (result.ended_at < result.checkpoints[-1])
@@ -69,6 +89,7 @@ def staying(
         diverged.shape[-1],
         confidence,
         unknown=unknown,
+        simultaneous=simultaneous,
         name=f"probability of staying through step {steps[-1]:,}",
         coords=result.grid | {"step": steps},
         diverged=diverged.sum(axis=-1, keepdims=True),
@@ -76,26 +97,44 @@ def staying(
     )
 
 
-def _label(result: Result, points: Any, radius: float) -> tuple[np.ndarray, np.ndarray]:
+def _label(result: Result, points: Any, radius: float | None) -> tuple[np.ndarray, np.ndarray]:
     """The names of all outcomes, and each run's position among them."""
     require_result(result)
-    points, radius = _listed(points), positive_number("radius", radius)
+    points, shape = _listed(points), result.status.shape
+    radius = None if radius is None else positive_number("radius", radius)
     elsewhere, unresolved, diverged = range(len(points), len(points) + len(_OTHERS))
-    labels, nearest = np.full(result.status.shape, elsewhere), np.full(result.status.shape, radius)
+    labels, nearest = np.full(shape, elsewhere), np.full(shape, np.inf)
     views: dict[Any, Any] = {}
     with np.errstate(all="ignore"):  # diverged runs hold NaN
         for number, point in enumerate(points):
             view = point.invariant or _itself
             if view not in views:
-                views[view] = view(result.params)
-            distance = _distance(views[view], view(point.params), result.status.ndim)
+                views[view] = view(jax.tree.map(np.asarray, result.params))
+            distance = _distance(views[view], view(point.params), len(shape))
             labels[distance <= nearest] = number
             nearest = np.fmin(nearest, distance)
+    radii = np.zeros(len(points) + 1)
+    for number in np.flatnonzero(np.bincount(labels.ravel())[: len(points)]).tolist():
+        template = views[points[number].invariant or _itself]
+        radii[number] = radius or _own_radius(points, number, template, len(shape))
+    labels[~(nearest <= radii[labels])] = elsewhere
     minima = [number for number, point in enumerate(points) if point.kind == "minimum"]
-    held = result.stuck & ~np.isin(labels, [*minima, elsewhere])
-    labels[held] = unresolved
+    labels[result.stuck & ~np.isin(labels, [*minima, elsewhere])] = unresolved
+    labels[(result.status == Status.UNRESOLVED) & ~np.isin(labels, minima)] = unresolved
     labels[result.status == Status.DIVERGED] = diverged
     return np.array([*(point.name for point in points), *_OTHERS]), labels
+
+
+def _own_radius(points: list[Any], number: int, runs: Any, leading: int) -> float:
+    """`runs` are the parameters as the point's invariant shows them, and give it its shape."""
+    view = points[number].invariant or _itself
+    here = jax.tree.map(
+        lambda x, own: np.broadcast_to(np.asarray(own, float), x.shape[leading:]),
+        runs,
+        view(points[number].params),
+    )
+    gaps = [float(_distance(here, view(other.params), 0)) for other in points]
+    return min((gap / 3 for gap in gaps if gap > 0), default=_LONE_RADIUS)
 
 
 def _listed(points: Any) -> list[Any]:

@@ -1,23 +1,31 @@
 """A number, or an array of numbers, with an interval."""
 
 import dataclasses
+import functools
 import math
-from typing import TYPE_CHECKING, Any, Self
+from collections.abc import Callable, Iterable
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 import numpy as np
 
+from adasto.arguments import fraction
+from adasto.results.frames import long_form
 from adasto.results.labels import cell_label, counted, locate
 
 if TYPE_CHECKING:
+    import pandas
     import xarray
 
-_ARRAYS = ("value", "low", "high", "diverged", "unresolved")
+_ARRAYS = ("value", "low", "high", "diverged", "unresolved", "note")
 _ROWS_SHOWN = 70
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class Estimate:
-    """`value`, `low` and `high` are floats, or arrays over `coords`. Intervals are pointwise."""
+    """`value`, `low` and `high` are floats, or arrays over `coords`.
+
+    An end that the runs cannot bound is infinite, and a value that they leave undefined is NaN.
+    """
 
     value: Any
     low: Any
@@ -32,6 +40,12 @@ class Estimate:
     """How many could not be judged, as when rounding held them in place."""
     horizon: int | None = None
     """For a time: the last step observed. An infinite value means unreached by then."""
+    note: Any = ""
+    """Why an end is infinite or the value NaN, and what would help."""
+    simultaneous: bool = False
+    """Whether all the intervals hold together with the stated confidence, or only each alone."""
+    remake: Callable[[float], Estimate] | None = None
+    """From another confidence, the same estimate at that one."""
 
     def __post_init__(self) -> None:
         for name in _ARRAYS:
@@ -42,7 +56,12 @@ class Estimate:
         """The estimate at some coordinates, such as `step=1000`."""
         index, rest = locate(self.coords, coordinates)
         chosen: dict[str, Any] = {name: np.asarray(getattr(self, name))[index] for name in _ARRAYS}
-        return dataclasses.replace(self, **chosen, coords=rest)
+        remake = self.remake and functools.partial(_selected, self.remake, coordinates)
+        return dataclasses.replace(self, **chosen, coords=rest, remake=remake)
+
+    def to_pandas(self) -> pandas.DataFrame:
+        """A row for each entry, with its coordinates, interval, counts and note."""
+        return long_form(self.coords, {name: getattr(self, name) for name in _ARRAYS})
 
     @property
     def data(self) -> xarray.Dataset:
@@ -64,12 +83,13 @@ class Estimate:
             "confidence": self.confidence,
             "runs": self.runs,
             "coords": {name: values.tolist() for name, values in self.coords.items()},
-            **{name: plain(getattr(self, name)) for name in _ARRAYS},
+            **{name: plain(getattr(self, name)) for name in _ARRAYS[:-1]},
+            "note": np.asarray(self.note).tolist(),
         }
 
     def text(self, index: tuple[int, ...] = ()) -> str:
         """One entry as `value [low, high]`, with a count of any runs that failed."""
-        value, low, high, diverged, unresolved = (
+        value, low, high, diverged, unresolved, note = (
             np.asarray(getattr(self, name))[index] for name in _ARRAYS
         )
         # Enough digits to tell the ends apart, so that 0.99996 is not printed as 1.
@@ -84,7 +104,8 @@ class Estimate:
         notes = [
             f"{n:,} {what}" for n, what in ((diverged, "diverged"), (unresolved, "unresolved")) if n
         ]
-        return f"{number(value)} [{number(low)}, {number(high)}]" + "".join(f", {x}" for x in notes)
+        text = ", ".join([f"{number(value)} [{number(low)}, {number(high)}]", *notes])
+        return f"{text}; {note}" if note else text
 
     def __repr__(self) -> str:
         return self.table(_ROWS_SHOWN)
@@ -92,7 +113,8 @@ class Estimate:
     def table(self, most: int | None = None) -> str:
         """One line per entry, for all of them or for the first `most`."""
         within = f" of {self.horizon:,} steps" if self.horizon else ""
-        method = f"{100 * self.confidence:.6g}% interval, {counted(self.runs, 'run')}{within}"
+        kind = "for all intervals together" if self.simultaneous and self.coords else "interval"
+        method = f"{100 * self.confidence:.6g}% {kind}, {counted(self.runs, 'run')}{within}"
         if not self.coords:
             return f"{self.name}: {self.text()} ({method})"
         size = np.size(self.value)
@@ -104,3 +126,31 @@ class Estimate:
                 f"  and {size - len(rows):,} more" + ", where runs may have failed" * bool(failed)
             )
         return "\n".join([f"{self.name} ({method})", *rows])
+
+
+def _selected(remake: Callable[[float], Estimate], where: Any, confidence: float) -> Estimate:
+    return remake(confidence).sel(**where)
+
+
+class Interval(NamedTuple):
+    """One entry of an estimate."""
+
+    value: float
+    low: float = -math.inf
+    high: float = math.inf
+    note: str = ""
+
+
+def tail(confidence: float, together: int = 1) -> float:
+    """The chance of missing on one side, for each of so many intervals that must hold together."""
+    return (1 - fraction("confidence", confidence)) / (2 * together)
+
+
+def assembled(
+    intervals: Iterable[Interval], coords: dict[str, np.ndarray], **about: Any
+) -> Estimate:
+    """An estimate from its entries, in the order of `np.ndindex`."""
+    shape, columns = tuple(map(len, coords.values())), zip(*intervals, strict=True)
+    value, low, high, note = (np.reshape(column, shape) for column in columns)
+    value, low, high = (x.astype(float) for x in (value, low, high))
+    return Estimate(value, low, high, coords=coords, note=note, **about)

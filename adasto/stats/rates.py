@@ -1,17 +1,24 @@
 """Exponents of power laws."""
 
+import itertools
+import math
 from typing import Literal
 
 import numpy as np
-import scipy.stats
+import scipy.special
 
+from adasto.arguments import positive_number
 from adasto.results.result import Result
 from adasto.results.status import Status
-from adasto.stats.estimate import Estimate
-from adasto.stats.samples import Sample, read, tail, tally
+from adasto.stats import means
+from adasto.stats.estimate import Estimate, Interval, assembled, tail
+from adasto.stats.samples import Row, from_metric, last_checkpoint
 
-_MOST_GROUPS = 500
-_FEWEST_RUNS = 20
+_PIECES = 3
+_SURE = 1e-3
+"""The chance that noise alone makes a slope seem to drift too far."""
+_CLEAR_OF_ZERO = 4
+"""Standard errors by which a mean must be positive, for its logarithm to be near normal."""
 
 
 def rate(
@@ -20,60 +27,103 @@ def rate(
     *,
     per: Literal["step", "sample"] = "step",
     between: tuple[float, float] | None = None,
+    drift: float = 0.15,
     confidence: float = 0.95,
+    survivors: bool = False,
 ) -> Estimate:
-    """The slope of log mean(metric) against the log of the steps, or of the gradient samples.
+    """The slope of log mean(metric) against the log of the steps. Falling as 1/n gives −1.
 
-    A metric that falls as 1/n gives −1. The fit uses the checkpoints `between` two steps, by
-    default the last decade. The interval resamples whole runs, whose checkpoints are correlated.
-    It covers the slope over that window, which a short study may not share with the limit.
+    The interval is `mean`'s, for each run's influence on the slope. It covers the slope over the
+    window, which a short study may not share with the limit. The value is NaN, with a note, if the
+    curve is no power law there or if a run diverged.
+
+    Args:
+        result: a study without `stop`.
+        metric: the name of a positive metric.
+        per: "sample" measures against gradient samples, which is fair to a growing batch.
+        between: the first and last step of the window. By default, the last decade.
+        drift: how far the slope over a third of the window may lie from that over the whole.
+        confidence: the chance that the interval holds the truth.
+        survivors: describe only the runs that did not diverge.
     """
     if per not in ("step", "sample"):
         raise ValueError(f'per must be "step" or "sample", not {per!r}.')
-    sample, steps = read(result, metric, None), result.checkpoints
-    first, last = between or (steps[-1] / 10, steps[-1])
-    window = (steps >= max(first, 1)) & (steps <= last)
-    if window.sum() < 2:
+    drift = drift if drift == math.inf else positive_number("drift", drift)
+    end, steps, miss = last_checkpoint(result), result.checkpoints, tail(confidence)
+    first, last = (end / 10, end) if between is None else between
+    inside = np.flatnonzero((steps >= max(first, 1)) & (steps <= last))
+    if len(inside) < 2:
         raise ValueError(f"A rate needs two checkpoints between steps {first:g} and {last:g}.")
-    if np.any((result.status != Status.DIVERGED) & (result.ended_at < steps[window][-1])):
+    window = slice(inside[0], inside[-1] + 1)
+    if np.any((result.status != Status.DIVERGED) & (result.ended_at < steps[inside[-1]])):
         raise ValueError("Stopped runs are frozen and would flatten the rate. Run without `stop`.")
-    failed = sample.diverged[..., window, :].any(axis=-2)
-    triples = [
-        _slope(
-            (steps if per == "step" else result.samples[index])[window],
-            sample.values[index][window][:, ~failed[index]],
-            metric,
-            confidence,
-        )
-        for index in np.ndindex(result.status.shape[:-1])
-    ]
-    name = f"exponent of mean {metric} per {per}"
-    return Sample(failed, result.grid, failed).estimate(triples, confidence, name)
+    failed = ~np.isfinite(from_metric(result, metric, steps[inside[-1]], ever=True).values)
+    intervals = []
+    for cell in np.ndindex(result.status.shape[:-1]):
+        values = np.asarray(result.metrics[metric])[cell][:, window].astype(float)
+        failed[cell] |= ~np.isfinite(values @ np.ones(len(inside)))
+        times = (steps if per == "step" else result.samples[cell])[window]
+        values = values[~failed[cell]] if failed[cell].any() else values
+        found = _slope(times, values, miss, drift, metric, result.evaluation_size)
+        row = Row(values, unknown=0 if survivors else int(failed[cell].sum()))
+        intervals.append(means.with_diverged(found, row))
+    return assembled(
+        intervals,
+        result.grid,
+        confidence=confidence,
+        runs=failed.shape[-1],
+        name=f"exponent of mean {metric}{' of the survivors' * survivors} per {per}",
+        diverged=failed.sum(axis=-1),
+    )
 
 
 def _slope(
-    times: np.ndarray, values: np.ndarray, metric: str, confidence: float
-) -> tuple[float, float, float]:
-    """`values` is over (checkpoint, run)."""
-    runs, miss = values.shape[1], tail(confidence)
-    if not runs or not np.isfinite(values).all():
-        return np.nan, -np.inf, np.inf
-    # Whole runs are pooled into groups, so that a million of them cost no more than 500.
-    starts = np.linspace(0, runs, min(runs, _MOST_GROUPS), endpoint=False).astype(int)
-    sums = np.add.reduceat(values, starts, axis=1, dtype=float).T
-    if (sums.sum(axis=0) < 0).any():
+    times: np.ndarray,
+    values: np.ndarray,
+    miss: float,
+    drift: float,
+    metric: str,
+    evaluation_size: int | None,
+) -> Interval:
+    """`values` is over (run, checkpoint)."""
+    if not (runs := len(values)):
+        return Interval(math.nan)
+    curve, weights = np.full(runs, 1 / runs) @ values, _fits(np.log(times))
+    if evaluation_size and (curve <= _CLEAR_OF_ZERO * values.std(axis=0) / math.sqrt(runs)).any():
+        return Interval(
+            math.nan,
+            note=f"the noise of evaluating on {evaluation_size:,} examples hides it: "
+            "raise evaluation_size, add runs or choose earlier steps",
+        )
+    if (curve < 0).any():
         raise ValueError(f"The mean of {metric!r} is negative, so it has no power law.")
-    centred = np.log(times) - np.log(times).mean()
+    if not curve.all():
+        return Interval(math.nan, note="the mean reaches 0, so it is no power law")
+    slopes, influence = weights @ np.log(curve), (weights / curve) @ values.T
+    if len(slopes) == 1 and drift < math.inf:
+        return Interval(slopes[0], note="two checkpoints cannot show a power law: record more")
+    noise = np.array([(x - influence[0]).std() for x in influence[1:]]) / math.sqrt(runs)
+    sure = -scipy.special.stdtrit(max(1, runs - 1), _SURE / (2 * _PIECES))
+    if (np.abs(slopes[1:] - slopes[0]) > drift + sure * noise).any():
+        local = ", ".join(f"{x:.3g}" for x in slopes[1:])
+        return Interval(
+            math.nan,
+            note=f"it is no power law over this window, in whose parts the slope is {local}: "
+            "choose other steps with `between`",
+        )
+    shift, low, high, note = means.skew_aware(influence[0], miss)
+    if note:  # a slope is a ratio, so an unseen run could move it either way
+        return Interval(slopes[0], note=note.partition(", give bounds")[0])
+    return Interval(slopes[0], slopes[0] + low - shift, slopes[0] + high - shift)
 
-    def slope(groups: np.ndarray, axis: int = -1) -> np.ndarray:
-        return np.log(tally(groups, len(sums)) @ sums) @ centred / (centred @ centred)
 
-    with np.errstate(all="ignore"):  # a mean of exactly 0 has no slope
-        value = float(slope(np.arange(len(sums))))
-        if runs < _FEWEST_RUNS or not np.isfinite(value):
-            return value if np.isfinite(value) else np.nan, -np.inf, np.inf
-        error = scipy.stats.bootstrap(
-            (np.arange(len(sums)),), slope, n_resamples=999, method="percentile", rng=0
-        ).standard_error
-    margin = float(scipy.stats.t.isf(miss, len(sums) - 1) * error) if np.isfinite(error) else np.inf
-    return value, value - margin, value + margin
+def _fits(logs: np.ndarray) -> np.ndarray:
+    """Rows that give least-squares slopes: over all the checkpoints, and over each piece."""
+    ends = np.unique(np.searchsorted(logs, np.linspace(logs[0], logs[-1], _PIECES + 1)[1:-1]))
+    ends = np.unique([0, *np.clip(ends, 1, max(1, len(logs) - 2)), len(logs) - 1])
+    spans = [(0, len(logs) - 1), *(itertools.pairwise(ends) if len(ends) > 2 else ())]
+    rows = np.zeros((len(spans), len(logs)))
+    for row, (first, last) in zip(rows, spans, strict=True):
+        centred = logs[first : last + 1] - logs[first : last + 1].mean()
+        row[first : last + 1] = centred / (centred @ centred)
+    return rows

@@ -1,45 +1,96 @@
 """What a statistic reads: values with runs on the last axis, from a result or an array."""
 
-from typing import Any, NamedTuple
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from adasto.arguments import fraction
+from adasto.results.divergence import LOSSES, diverged_by
 from adasto.results.labels import locate
+from adasto.results.names import PER_RUN
 from adasto.results.result import Result
+from adasto.results.run_axis import run_axis
 from adasto.results.status import Status
-from adasto.stats.estimate import Estimate
+from adasto.stats.estimate import Estimate, Interval, assembled, tail
+
+type Worst = Literal["high", "low"] | None
+_ENDS = {"high": math.inf, "low": -math.inf, None: math.nan}
+
+
+class Row(NamedTuple):
+    """The runs behind one entry of an estimate."""
+
+    values: np.ndarray
+    """Of the runs that had not diverged."""
+    above: int = 0
+    """Diverged runs that count as higher than any of those."""
+    below: int = 0
+    unknown: int = 0
+    """Diverged runs that could lie on either side."""
+    terms: Sequence[np.ndarray] = ()
+    """Arrays that add up to the values, if those are paired differences."""
+
+    @classmethod
+    def of(cls, values: np.ndarray, terms: Sequence[np.ndarray] = ()) -> Row:
+        """From values in which +inf, −inf and NaN stand for the three kinds of diverged run."""
+        is_finite = np.isfinite(values)
+        if is_finite.all():
+            return cls(values, terms=terms)
+        rest = values[~is_finite]
+        above, below, unknown = (int(x.sum()) for x in (rest > 0, rest < 0, np.isnan(rest)))
+        return cls(values[is_finite], above, below, unknown, [x[is_finite] for x in terms])
+
+    @property
+    def diverged(self) -> int:
+        return self.above + self.below + self.unknown
+
+    @property
+    def runs(self) -> int:
+        return len(self.values) + self.diverged
 
 
 class Sample(NamedTuple):
-    """Values over (*coords, run)."""
+    """Values over (*coords, run). Those of diverged runs are not finite, as `Row.of` reads them."""
 
     values: np.ndarray
     coords: dict[str, np.ndarray]
-    diverged: np.ndarray
-    """Shaped like `values`: whether the run had diverged by then."""
+    subject: str = ""
+    """What the values are, for an estimate's name."""
+    is_boolean: bool = False
+    terms: Sequence[np.ndarray] = ()
 
-    def rows(self) -> Any:
-        """For each entry of the estimate, the values of the runs that had not diverged."""
+    def rows(self) -> Iterator[Row]:
         for index in np.ndindex(self.values.shape[:-1]):
-            row, failed = self.values[index], self.diverged[index]
-            yield row[~failed] if failed.any() else row
+            yield Row.of(self.values[index], [term[index] for term in self.terms])
 
-    def estimate(self, triples: Any, confidence: float, name: str) -> Estimate:
-        """An estimate from one (value, low, high) per row."""
-        ends = np.array(list(triples), float).T.reshape(3, *self.values.shape[:-1])
-        runs, diverged = self.values.shape[-1], self.diverged.sum(axis=-1)
-        return Estimate(ends[0], ends[1], ends[2], confidence, runs, name, self.coords, diverged)
-
-
-def tail(confidence: float) -> float:
-    """The chance of missing on one side."""
-    return (1 - fraction("confidence", confidence)) / 2
-
-
-def tally(labels: np.ndarray, kinds: int) -> np.ndarray:
-    """How often each of `range(kinds)` occurs along the last axis."""
-    return np.apply_along_axis(lambda row: np.bincount(row, minlength=kinds), -1, labels)
+    def estimate(
+        self,
+        name: str,
+        intervals: Callable[[Row, float], list[Interval]],
+        confidence: float,
+        *,
+        survivors: bool = False,
+        simultaneous: bool = False,
+        axis: dict[str, np.ndarray] | None = None,
+    ) -> Estimate:
+        """`intervals(row, miss)` gives one interval, or one for each label of a further `axis`."""
+        coords = self.coords | (axis or {})
+        shape = tuple(map(len, coords.values()))
+        miss, entries, counts = tail(confidence, math.prod(shape) if simultaneous else 1), [], []
+        for row in self.rows():
+            found = intervals(Row(row.values, terms=row.terms) if survivors else row, miss)
+            entries += found
+            counts += [row.diverged] * len(found)
+        return assembled(
+            entries,
+            coords,
+            confidence=confidence,
+            runs=self.values.shape[-1],
+            name=f"{name} {self.subject}".strip() + " of the survivors" * survivors,
+            diverged=np.reshape(counts, shape),
+            simultaneous=simultaneous,
+        )
 
 
 def require_result(result: Any) -> None:
@@ -47,50 +98,121 @@ def require_result(result: Any) -> None:
         raise TypeError(f"This statistic needs an adasto.Result, not {type(result).__name__}.")
 
 
-def from_array(array: Any) -> Sample:
-    """Runs are the last axis, or the dimension "run" of an xarray."""
-    coords = None
-    if "run" in getattr(array, "dims", ()):
-        array = array.transpose(..., "run")
-        coords = {dim: array[dim].values for dim in array.dims[:-1]}
-        coords = {dim: np.array(labels.tolist()) for dim, labels in coords.items()}
+def read(
+    source: Any,
+    metric: str | None = None,
+    step: Any = None,
+    *,
+    axis: int | None = None,
+    worst: Worst = None,
+    frozen: bool = False,
+) -> Sample:
+    """A result's metric, or an array, in which a value that is not finite marks a diverged run."""
+    if isinstance(source, Result) and axis is None:
+        return from_metric(source, metric or "loss", step, worst=worst, frozen=frozen)
+    if metric is not None or step is not None or isinstance(source, Result):
+        raise TypeError("metric and step go with a result, and axis with an array.")
+    return from_array(source, axis, worst=worst, frozen=frozen)
+
+
+def from_array(
+    array: Any, axis: int | None = None, *, worst: Worst = None, frozen: bool = False
+) -> Sample:
+    """Runs are on `axis`. By default: an xarray's "run", a result's own axis, or else the last."""
+    if np.ma.is_masked(array):
+        raise ValueError("The sample has masked values. Fill them, or leave their runs out.")
+    if axis is None and "run" in getattr(array, "dims", ()):
+        return _from_xarray(array.transpose(..., "run"), worst, frozen)
+    values = _numbers(array)
+    values = np.moveaxis(values, run_axis(array) if axis is None else axis, -1)
+    coords = {f"axis_{k}": np.arange(size) for k, size in enumerate(values.shape[:-1])}
+    return Sample(_marked(values, False, worst), coords, is_boolean=values.dtype == bool)
+
+
+def from_metric(
+    result: Result,
+    metric: str,
+    step: Any = None,
+    *,
+    worst: Worst = None,
+    frozen: bool = False,
+    ever: bool = False,
+) -> Sample:
+    """A scalar metric at one checkpoint, or at all of them.
+
+    With `ever`, a run counts as diverged even if it did so only later.
+    """
+    require_result(result)
+    if metric not in result.metrics:
+        raise ValueError(f"The result has no metric {metric!r}, only {list(result.metrics)}.")
+    values = np.asarray(result.metrics[metric])
+    if values.ndim != result.status.ndim + 1:
+        raise ValueError(
+            f"The metric {metric!r} is an array per run. Pass result.data[{metric!r}] instead."
+        )
+    (chosen,), steps = locate({"step": result.checkpoints}, {} if step is None else {"step": step})
+    at, diverged = result.checkpoints[chosen], False
+    _require_live(result.status, result.ended_at, at.max(), frozen)
+    values = _numbers(np.swapaxes(values, -1, -2)[..., chosen, :])
+    if (result.status == Status.DIVERGED).any():
+        by = np.full_like(result.checkpoints, result.steps) if ever else result.checkpoints
+        diverged = np.swapaxes(diverged_by(result.status, result.ended_at, by), -1, -2)
+        diverged = diverged[..., chosen, :]
+    marked = _marked(values, diverged, worst or ("high" if metric in LOSSES else None))
+    subject = metric + " (stopped runs at their last value)" * (frozen and result.has_stop)
+    return Sample(marked, result.grid | steps, subject, values.dtype == bool)
+
+
+def last_checkpoint(result: Result) -> int:
+    require_result(result)
+    if not len(result.checkpoints):
+        raise ValueError("The result has no metrics: it was run with record=None.")
+    return int(result.checkpoints[-1])
+
+
+def _from_xarray(array: Any, worst: Worst, frozen: bool) -> Sample:
+    """`result.data` carries each run's status along as coordinates."""
+    values, diverged = _numbers(array), False
+    coords = {dim: np.array(array[dim].values.tolist()) for dim in array.dims[:-1]}
+    # A comparison keeps the name, and is already right for a loss of +inf.
+    is_settled = array.name in LOSSES and values.dtype == bool
+    is_about_status = array.name in PER_RUN or "flag_meanings" in array.attrs
+    if {"status", "ended_at"} <= set(array.coords) and not is_about_status:
+        status, ended_at = array["status"].variable, array["ended_at"].variable
+        step = array["step"].variable if "step" in array.coords else ended_at
+        if "step" in array.coords:
+            _require_live(status, ended_at, step, frozen)
+        if not is_settled and (failed := (status == Status.DIVERGED) & (ended_at <= step)).any():
+            diverged = failed.set_dims(dict(array.sizes)).transpose(*array.dims).values
+    if values.dtype != bool and array.name in LOSSES and not worst:
+        # Arithmetic may have turned +inf into −inf, which then still shows the side.
+        diverged = diverged & np.isfinite(values)
+    return Sample(_marked(values, diverged, worst), coords, is_boolean=values.dtype == bool)
+
+
+def _require_live(status: Any, ended_at: Any, step: Any, frozen: bool) -> None:
+    if not frozen and ((status != Status.DIVERGED) & (ended_at < step)).any():
+        raise ValueError(
+            f"Some runs stopped before step {int(step.max()):,}, and their records stand still "
+            "from then on. Run without `stop`, choose an earlier step, or pass frozen=True to use "
+            "the values at which they stopped."
+        )
+
+
+def _numbers(array: Any) -> np.ndarray:
     values = np.asarray(array)
     if values.dtype == object or values.dtype.kind in "USc":
         raise TypeError(
             f"Expected an array of real numbers, not {type(array).__name__} of {values.dtype}."
         )
-    if values.ndim == 0 or values.shape[-1] == 0:
+    if values.ndim == 0 or values.size == 0:
         raise ValueError("Expected one value per run, and at least one run.")
-    if coords is None:
-        coords = {f"axis_{k}": np.arange(size) for k, size in enumerate(values.shape[:-1])}
-    return Sample(values, coords, np.broadcast_to(False, values.shape))
+    return values if values.dtype.kind in "biuf" else values.astype(np.float32)  # bfloat16
 
 
-def from_metric(result: Result, metric: str, step: Any = None) -> Sample:
-    """A scalar metric at one checkpoint, or at all of them."""
-    require_result(result)
-    if metric not in result.metrics:
-        raise ValueError(f"The result has no metric {metric!r}, only {list(result.metrics)}.")
-    values = result.metrics[metric]
-    if values.ndim != result.status.ndim + 1:
-        raise ValueError(f"The metric {metric!r} is an array per run. Record a scalar.")
-    (chosen,), steps = locate({"step": result.checkpoints}, {} if step is None else {"step": step})
-    values, failed = np.swapaxes(values, -1, -2)[..., chosen, :], result.status == Status.DIVERGED
-    diverged = np.broadcast_to(False, values.shape)
-    if failed.any():
-        ended = np.where(failed, result.ended_at, np.inf)
-        diverged = (ended[..., None, :] <= result.checkpoints[:, None])[..., chosen, :]
-    return Sample(values, result.grid | steps, diverged)
-
-
-def read(source: Any, metric: str | None, step: Any) -> Sample:
-    """A result's metric, or an array. NaN in an array marks a run that diverged."""
-    if isinstance(source, Result):
-        sample = from_metric(source, metric or "loss", step)
-    elif metric is None and step is None:
-        sample = from_array(source)
-    else:
-        raise TypeError("metric and step go with a result, not with an array.")
-    if (missing := np.isnan(sample.values)).any():
-        return sample._replace(diverged=sample.diverged | missing)
-    return sample
+def _marked(values: np.ndarray, diverged: Any, worst: Worst) -> np.ndarray:
+    if worst not in _ENDS:
+        raise ValueError(f'worst must be "high", "low" or None, not {worst!r}.')
+    if worst and values.dtype.kind == "f" and not (is_finite := np.isfinite(values)).all():
+        diverged = diverged | ~is_finite
+    return np.where(diverged, _ENDS[worst], values) if np.any(diverged) else values

@@ -1,6 +1,7 @@
 """The weights of splitting's replicas, and the estimate that they give."""
 
 import dataclasses
+import functools
 import itertools
 from typing import Any
 
@@ -8,8 +9,8 @@ import numpy as np
 
 from adasto.results.status import Status
 from adasto.stats.binomial import bounds
-from adasto.stats.estimate import Estimate
-from adasto.stats.location import student
+from adasto.stats.estimate import Estimate, tail
+from adasto.stats.means import student
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -103,7 +104,7 @@ class Ledger:
         held = np.add.reduceat(stuck, self.edges[:-1], dtype=int)
         known = np.maximum(self.going - (self.weight * held)[:, None], 0)
         unknown = self.diverged[0] + self.going - known
-        unseen = self.ceiling * sizes * bounds(0, sizes, confidence)[1]
+        unseen = self.ceiling * sizes * bounds(0, sizes, tail(confidence))[1]
         low = np.array([_interval(column, confidence)[0] for column in known.T])
         high = np.array(
             [_interval(column, confidence)[1] for column in (known + unknown + unseen).T]
@@ -112,8 +113,8 @@ class Ledger:
         plain = self.checkpoints <= self.plain_until[0]
         hits, doubtful = (np.round((x * sizes).sum(axis=0)[plain]) for x in (known, unknown))
         doubtful = np.minimum(doubtful, runs - hits)
-        low[plain] = bounds(hits, runs, confidence)[0]
-        high[plain] = bounds(hits + doubtful, runs, confidence)[1]
+        low[plain] = bounds(hits, runs, tail(confidence))[0]
+        high[plain] = bounds(hits + doubtful, runs, tail(confidence))[1]
         with np.errstate(invalid="ignore"):
             value = np.average(known, 0, sizes[:, 0]) / (
                 1 - np.average(unknown, 0, sizes[:, 0])
@@ -129,8 +130,9 @@ class Ledger:
             self.diverged[1].sum(axis=0).astype(int),
             held.sum() + self.unresolved[0],
         )
-        last: dict[str, Any] = vars(curve.sel(step=self.checkpoints[-1]))
+        last: dict[str, Any] = dict(vars(curve.sel(step=self.checkpoints[-1])))
         last["name"] += f" by step {self.checkpoints[-1]:,}"
+        last["remake"] = functools.partial(self.estimate, stuck)
         extinct = int(np.count_nonzero(self.ceiling[:, -1]))
         return TailEstimate(**last, curve=curve, replicas=len(sizes), extinct=extinct)
 
@@ -140,8 +142,8 @@ class Ledger:
 
 def _interval(estimates: np.ndarray, confidence: float) -> tuple[float, float]:
     """Student's interval on the log scale, which suits estimates that are positive and skewed."""
-    mean, _, high = student(estimates, confidence)
+    mean, _, high, _ = student(estimates, tail(confidence))
     if mean == 0:
         return 0.0, 0.0
-    factor = np.exp(high / mean - 1)
+    factor = np.exp(min(700, high / mean - 1))
     return mean / factor, min(1.0, mean * factor)

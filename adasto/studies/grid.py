@@ -13,6 +13,7 @@ from adasto.engine.host.snapshot import PartPlaces
 from adasto.engine.step.record import Metric, Record
 from adasto.engine.tracing.cells import Box, GridTracer, Part
 from adasto.engine.tracing.source import Source
+from adasto.problems.identity import objective_digest
 from adasto.results.names import check_axis
 
 _MOST_CELLS = 10_000_000
@@ -36,6 +37,8 @@ class TracedGrid(NamedTuple):
     labels: dict[str, np.ndarray]
     source: Source
     first_cell: dict[str, Any]
+    about: dict[str, Any]
+    """What a result says of its problems."""
 
 
 def read_axes(grid: Any) -> dict[str, Axis]:
@@ -62,7 +65,26 @@ def trace_grid(
     if len({str(_column_shapes(part)) for part in parts}) > 1:
         raise ValueError("A metric's shape differs between cells. Record scalars, such as norms.")
     labels = {name: axis.labels for name, axis in axes.items()}
-    return TracedGrid(parts, places, labels, source, {k: x.values[0] for k, x in axes.items()})
+    first = {name: axis.values[0] for name, axis in axes.items()}
+    return TracedGrid(parts, places, labels, source, first, _about(source, first, axes))
+
+
+def _about(source: Source, first: dict[str, Any], axes: dict[str, Axis]) -> dict[str, Any]:
+    """Judged from the first cell, and from those that differ from it along one axis."""
+    others = [
+        first | {name: value}
+        for name, axis in axes.items()
+        for value in (axis.values[1:][-1:] if axis.of_floats else axis.values[1:])
+    ]
+    digests, sizes, last = set(), [], None
+    for cell in (first, *others):
+        if (problem := source.built(cell)[0]) is not last:
+            digests.add(objective_digest(last := problem) if len(digests) < 2 else None)
+            sizes.append(problem.oracle.properties.evaluation_size)
+    return {
+        "objective": digests.pop() if len(digests) == 1 else None,
+        "evaluation_size": min(filter(None, sizes), default=None),
+    }
 
 
 def one_cell(

@@ -11,6 +11,7 @@ from adasto.engine.backends.once import Mapper
 from adasto.engine.host.driver import Driver
 from adasto.engine.host.ensemble import Ensemble
 from adasto.engine.step.rounding import is_in_doubt
+from adasto.results.divergence import worsen
 from adasto.results.status import Status
 from adasto.results.trees import PerCell, stackable
 
@@ -36,7 +37,9 @@ class Outcome(NamedTuple):
             "samples": driver.pacing.samples[:, :checkpoints],
         }
         trees = _trees(ensemble, device) if keep_state else {}
-        return cls(ensemble.part.places, arrays, ensemble.read_records(checkpoints), trees)
+        metrics = ensemble.read_records(checkpoints)
+        worsen(metrics, status, arrays["ended_at"], driver.pacing.checkpoints[:checkpoints])
+        return cls(ensemble.part.places, arrays, metrics, trees)
 
 
 class Judge:

@@ -23,7 +23,7 @@ class Sequential(NamedTuple):
     estimate: Estimate
     result: Result
     reached: bool
-    """False if `max_runs` ran out first. The interval is valid either way."""
+    """False if `max_runs` ran out first, or runs diverged. The interval is valid either way."""
 
 
 @usual_jax()
@@ -61,7 +61,9 @@ def simulate_until(
         if not isinstance(estimate, Estimate) or estimate.confidence != each:
             raise TypeError("statistic must return an Estimate at the confidence that it is given.")
         narrow = bool(np.all(estimate.high - estimate.low <= width))
-        return Sequential(dataclasses.replace(estimate, confidence=confidence), result, narrow)
+        return Sequential(
+            dataclasses.replace(estimate, confidence=confidence, remake=None), result, narrow
+        )
 
     def run(start: int, stop: int) -> Result:
         planned = max(stop - start, 8 * _FIRST_LOOK)  # so that the small looks compile once
@@ -69,7 +71,10 @@ def simulate_until(
 
     found = look(run(0, sizes[0]))
     for size in sizes[1:]:
-        if found.reached:
+        # Further runs cannot bring back a mean that divergence has left undefined.
+        estimate = found.estimate
+        is_lost = np.isnan(estimate.value) & np.isinf(estimate.high - estimate.low)
+        if found.reached or np.any(is_lost & (estimate.diverged > 0)):
             break
         found = look(more_runs(found.result, run(len(found.result.run_indices), size)))
     return found

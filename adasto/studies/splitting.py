@@ -20,7 +20,7 @@ from adasto.problems.problem import Problem
 from adasto.random.streams import run_key
 from adasto.results.labels import with_step
 from adasto.results.status import Status
-from adasto.stats.samples import tail
+from adasto.stats.estimate import tail
 from adasto.stats.tails import Ledger, TailEstimate
 from adasto.studies.grid import one_cell
 from adasto.studies.outcome import Judge

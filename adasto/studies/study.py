@@ -83,6 +83,7 @@ class Study:
             seed=self.seed,
             has_stop=parts[0].program.has_stop,
             versions=library_versions(),
+            **grid.about,
         )
 
     def session(self, grid: TracedGrid, settings: dict[str, Any]) -> Session:

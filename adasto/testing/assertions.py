@@ -1,6 +1,7 @@
 """The assertions. Each returns its estimate, and judges every cell of a grid."""
 
 import dataclasses
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -9,7 +10,17 @@ from adasto import stats
 from adasto.arguments import fraction, positive_number
 from adasto.results.result import Result
 from adasto.results.status import Status
-from adasto.stats.samples import from_array, from_metric, read, require_result
+from adasto.stats.binomial import probability_of
+from adasto.stats.location import Method, mean_rule
+from adasto.stats.paired import gaps, paired
+from adasto.stats.samples import (
+    Worst,
+    from_array,
+    from_metric,
+    last_checkpoint,
+    read,
+    require_result,
+)
 from adasto.testing.verdict import Claim
 
 _ERROR_RATE = 1e-3
@@ -22,26 +33,46 @@ def assert_probability(
     at_most: float | None = None,
     result: Result | None = None,
     error_rate: float = _ERROR_RATE,
+    frozen: bool = False,
 ) -> stats.Estimate:
-    """The probability of an event, given as one boolean per run, lies in a range.
+    """The probability of an event lies in a range.
 
-    Pass the `result` it came from to have cells named and the replay spelled out. `event` may
-    also be an estimate, as from `tail_probability`; the error rate is then its own, which is
-    (1 − confidence)/2.
+    Args:
+        event: one boolean per run, or an estimate of a probability, as from `tail_probability`.
+        at_least, at_most: the range. Give one or both.
+        result: where an array of booleans came from. Its diverged runs then count against the
+            claim, cells are named, and the replay is spelled out.
+        error_rate: the most often that a false claim passes.
+        frozen: as in `stats.mean`.
     """
     __tracebackhide__ = True
     claim = Claim(at_least, at_most, error_rate)
     if isinstance(event, stats.Estimate):
-        claim = dataclasses.replace(claim, error_rate=round((1 - event.confidence) / 2, 12))
-        return claim.judge(event, None, None)
-    estimate, booleans = stats.probability(event, claim.confidence), from_array(event).values
+        return claim.judge(_at_confidence(event, claim), None, None)
+    estimate = stats.probability(event, claim.confidence, frozen=frozen)
+    sample = from_array(event, frozen=frozen)
     if result is not None:
-        if booleans.shape != result.status.shape:
+        if sample.values.shape != result.status.shape:
             raise ValueError(
-                f"event has shape {booleans.shape}, and the runs {result.status.shape}."
+                f"event has shape {sample.values.shape}, and the runs {result.status.shape}."
             )
-        estimate = dataclasses.replace(estimate, coords=result.grid)
-    return claim.judge(estimate, result, lambda cell: booleans[cell])
+        diverged = result.status == Status.DIVERGED
+        # An xarray knows of its diverged runs, and the event may be divergence itself.
+        if not hasattr(event, "dims") and (sample.values != diverged).any() and diverged.any():
+            sample = sample._replace(values=np.where(diverged, np.nan, sample.values))
+        estimate = probability_of(sample._replace(coords=result.grid), claim.confidence)
+    return claim.judge(estimate, result, lambda cell: np.nan_to_num(sample.values[cell]) != 0)
+
+
+def _at_confidence(estimate: stats.Estimate, claim: Claim) -> stats.Estimate:
+    if estimate.remake:
+        return dataclasses.replace(estimate.remake(claim.confidence), name=estimate.name)
+    if estimate.confidence < claim.confidence - 1e-15:
+        raise ValueError(
+            f"This estimate's interval has error rate {(1 - estimate.confidence) / 2:.3g}, not "
+            f"{claim.error_rate:g}. Make it with confidence={claim.confidence}, or pass that rate."
+        )
+    return estimate
 
 
 def assert_converges(
@@ -62,8 +93,8 @@ def assert_converges(
     claim = Claim(fraction("probability", probability), None, error_rate)
     within = positive_number("within", within)
     if to is None:
-        last = result.checkpoints[-1] if len(result.checkpoints) else None
-        near = from_metric(result, "grad_norm_sq", last).values <= within**2
+        last = from_metric(result, "grad_norm_sq", last_checkpoint(result), frozen=True)
+        near = np.abs(last.values) <= within**2  # a sampler's estimate may be negative
         goal = "a zero gradient"
     elif hasattr(to, "critical_points"):
         minima = [point for point in to.critical_points if point.kind == "minimum"]
@@ -71,14 +102,15 @@ def assert_converges(
         near, goal = np.isin(names, [point.name for point in minima]), "a minimum"
     else:
         # A run that rounding holds at its target has arrived.
-        names = stats.reached(result, {"target": to}, radius=within)
-        near, goal = np.isin(names, ["target", "unresolved"]), "the target"
+        target = SimpleNamespace(name="target", kind="minimum", params=to, invariant=None)
+        near, goal = stats.reached(result, [target], radius=within) == "target", "the target"
     diverged = result.status == Status.DIVERGED
     estimate = dataclasses.replace(
         stats.probability(near & ~diverged, claim.confidence),
         name=f"probability of ending within {within:g} of {goal}",
         coords=result.grid,
         diverged=diverged.sum(axis=-1),
+        remake=None,
     )
     return claim.judge(estimate, result, lambda cell: near[cell])
 
@@ -101,20 +133,34 @@ def assert_mean(
     at_most: float | None = None,
     step: Any = None,
     error_rate: float = _ERROR_RATE,
+    bounds: tuple[float, float] | None = None,
+    method: Method = "skew-aware",
+    worst: Worst = None,
+    frozen: bool = False,
+    axis: int | None = None,
 ) -> stats.Estimate:
-    """A mean lies in a range, and no run diverged.
+    """A mean lies in a range. Without `bounds`, it fails if any run diverged, at whatever step.
 
-    `source` is an array with runs last, or a result, whose `metric` is read at `step` (default:
-    the loss at the last checkpoint). The error rate is that of Student's interval.
+    Args:
+        source: an array, or a result.
+        at_least, at_most: the range. Give one or both.
+        step: a result's checkpoint, by default the last.
+        error_rate: the most often that a false claim passes, where `stats.mean`'s interval holds.
+        metric, bounds, method, worst, frozen, axis: as in `stats.mean`.
     """
     __tracebackhide__ = True
     claim = Claim(at_least, at_most, error_rate)
-    result = source if isinstance(source, Result) else None
-    if result is not None and step is None and len(result.checkpoints):
-        step = result.checkpoints[-1]
-    estimate = stats.mean(source, metric, step=step, confidence=claim.confidence)
-    values = read(source, metric, step).values
-    return claim.judge(estimate, result, lambda cell: values[cell], tolerate_divergence=False)
+    if result := source if isinstance(source, Result) else None:
+        at = last_checkpoint(result) if step is None else step
+        sample = from_metric(result, metric or "loss", at, worst=worst, frozen=frozen, ever=True)
+    else:
+        sample = read(source, metric, step, axis=axis, worst=worst, frozen=frozen)
+    estimate = sample.estimate(
+        "mean", mean_rule(sample.is_boolean, bounds, method), claim.confidence
+    )
+    return claim.judge(
+        estimate, result, lambda cell: sample.values[cell], tolerate_divergence=bounds is not None
+    )
 
 
 def assert_lower(
@@ -124,22 +170,37 @@ def assert_lower(
     *,
     by: float = 0,
     error_rate: float = _ERROR_RATE,
+    **how: Any,
 ) -> stats.Estimate:
-    """At the last checkpoint, the first's mean is lower than the second's `by` at least so much.
+    """At their last common checkpoint, the first's mean is lower than the second's.
 
-    The runs are paired as in `stats.compare`, and none may have diverged.
+    Without `bounds`, it fails if any run of either diverged.
+
+    Args:
+        first, second, metric: as in `stats.compare`, which pairs the runs.
+        by: the least difference.
+        error_rate: the most often that a false claim passes, where `stats.mean`'s interval holds.
+        how: for `stats.compare`: step, bounds, method, worst, frozen or unlike_problems.
     """
     __tracebackhide__ = True
     claim = Claim(None, 0 - by, error_rate)
-    estimate = stats.compare(first, second, metric, confidence=claim.confidence).difference
-    step = first.checkpoints[-1]
-    gaps = from_metric(first, metric, step).values - from_metric(second, metric, step).values
-    named = first if first.grid or not second.grid else second
+    found = stats.compare(first, second, metric, confidence=claim.confidence, **how)
+    both, _ = paired([first, second], metric, found.basis.step, None, True, True)
+    named, bounded = (
+        first if first.grid or not second.grid else second,
+        how.get("bounds") is not None,
+    )
     try:
-        return claim.judge(estimate, named, lambda cell: gaps[cell], tolerate_divergence=False)
+        return claim.judge(
+            found.difference,
+            named,
+            lambda cell: gaps(*both).values[cell],
+            tolerate_divergence=bounded,
+        )
     except AssertionError as failure:
-        means = (stats.mean(result, metric, step=step) for result in (first, second))
+        means = (stats.mean(x, metric, step=found.basis.step, frozen=True) for x in (first, second))
         failure.add_note("Replay it with each optimizer.\nFirst: {}\nSecond: {}".format(*means))
+        failure.add_note(found.basis.describe(["the first", "the second"]))
         raise
 
 
@@ -154,7 +215,7 @@ def assert_rate(
 ) -> stats.Estimate:
     """The exponent of `stats.rate`, which takes `fit`, lies in a range, and no run diverged.
 
-    Falling at least as fast as 1/√n is `at_most=-0.5`. The error rate is the bootstrap's.
+    Falling at least as fast as 1/√n is `at_most=-0.5`. It fails if the curve is no power law.
     """
     __tracebackhide__ = True
     claim = Claim(at_least, at_most, error_rate)

@@ -64,11 +64,12 @@ class Claim:
         one = estimate.sel(
             **{k: x[i] for (k, x), i in zip(estimate.coords.items(), cell, strict=True)}
         )
+        found = dataclasses.replace(one, note="").text()
         sides = {"at least": self.at_least, "at most": self.at_most}
         lines = [
             f"Expected the {estimate.name} to be "
             f"{' and '.join(f'{word} {x:g}' for word, x in sides.items() if x is not None)}.",
-            f"Found {one.text()} from {estimate.runs:,} runs, at error rate {self.error_rate:g}.",
+            f"Found {found} from {estimate.runs:,} runs, at error rate {self.error_rate:g}.",
             self._diagnosis(one, tolerate_divergence),
         ]
         if cell:
@@ -93,9 +94,11 @@ class Claim:
         if one.diverged == one.runs:
             return "Every run diverged."
         if one.diverged and not tolerate_divergence:
-            return "Runs diverged, so the estimate describes only the others."
+            return f"Runs diverged, which is the worst outcome; {one.note}."
         if one.high < self.low or one.low > self.high:
             return "The runs contradict the claim."
+        if one.note and not one.diverged:
+            return f"The runs cannot show it: {one.note}."
         if one.diverged or one.unresolved:
             return "There are too few runs to tell, or too many that diverged or are unresolved."
         return "There are too few runs to tell: the interval crosses a limit. Add runs."

@@ -58,10 +58,12 @@ class Verdict:
     assumes: str
     exponents: dict[str, Fraction]
     rule: Callable[..., list[Condition]] = dataclasses.field(repr=False)
+    on_scales: tuple[Condition, ...] = ()
+    """What it asks of the constants in front of the power laws, where those are known."""
 
     @functools.cached_property
     def conditions(self) -> list[Condition]:
-        return self.rule(**self.exponents)
+        return [*self.rule(**self.exponents), *self.on_scales]
 
     @property
     def covered(self) -> bool:
@@ -73,8 +75,8 @@ class Verdict:
 
     @functools.cached_property
     def nearby(self) -> dict[str, float] | None:
-        """The closest covered setting in steps of 0.05, or None if this one is covered."""
-        if self.covered:
+        """The closest covered setting in steps of 0.05, or None if these exponents will do."""
+        if all(each.holds for each in self.rule(**self.exponents)):
             return None
         *own, p_limit = self.exponents.values()
         axes = [{x, *(Fraction(k, 20) for k in range(21))} for x in own]
@@ -123,6 +125,19 @@ class Guarantees:
         verdicts = (self.convergence, self.trap_avoidance)
         return [f"{v.theorem}: {each}" for v in verdicts for each in v.conditions]
 
+    def given(self, for_both: dict[str, Any], for_traps: dict[str, Any]) -> Guarantees:
+        """The verdicts if also some named constants must be positive."""
+
+        def requiring(verdict: Verdict, constants: dict[str, Any]) -> Verdict:
+            pairs = ((name, Fraction(real_number(name, x))) for name, x in constants.items())
+            failed = (Condition(f"{name} > 0", x, Fraction(0)) for name, x in pairs if x <= 0)
+            return dataclasses.replace(verdict, on_scales=tuple(failed))
+
+        return Guarantees(
+            requiring(self.convergence, for_both),
+            requiring(self.trap_avoidance, for_both | for_traps),
+        )
+
     def __repr__(self) -> str:
         return (
             f"{_spelled(self.convergence.exponents)}\n\n{self.convergence}\n\n{self.trap_avoidance}"
@@ -148,7 +163,8 @@ def guarantees(*, beta: float, r: float, s: float = 0.0, p_limit: float = 0.0) -
         ),
         Verdict(
             "Theorem 3 (trap avoidance)",
-            "Almost surely θ does not converge to a point of negative curvature",
+            "Almost surely θ does not converge to a local maximum (the prose adds hyperbolic "
+            "saddles)",
             "f also has two derivatives, the noise is elliptic, and |q_n − q| = O(p_n)",
             exact,
             _trap_avoidance,

@@ -13,6 +13,7 @@ from adasto.problems.problem import Problem
 from adasto.theory.flat import FlatObjective
 
 _MOST_DENSE = 300
+_NEWTON_STEPS = 60
 
 
 @dataclasses.dataclass(frozen=True)
@@ -31,8 +32,9 @@ def classify(
 
     With L the largest curvature, an eigenvalue within `tolerance`·L counts as 0, and the point is
     critical if its gradient is within `tolerance`·L·(1 + its largest coordinate). A noisy run's
-    last point needs a looser tolerance. Above 300 dimensions the Hessian is never formed: Lanczos
-    iteration uses its products with vectors.
+    last point needs a looser tolerance. The kind is that of the critical point to which Newton's
+    method leads, since beside a degenerate one the curvature is small but not 0. Above 300
+    dimensions the Hessian is never formed: Lanczos iteration uses its products with vectors.
     """
     tolerance = positive_number("tolerance", tolerance)
     with jax.enable_x64(True):
@@ -40,16 +42,45 @@ def classify(
         x = objective.point
         gradient_norm = float(np.linalg.norm(jax.jit(objective.gradient)(x)))
         lowest, highest = _extreme_curvatures(objective, tolerance / 10)
-    zero = tolerance * max(-lowest, highest)
-    if not np.isfinite(gradient_norm):
-        raise ValueError("The gradient is not finite at this point.")
-    if gradient_norm > zero * (1 + np.abs(np.asarray(x)).max()):
-        kind = "not critical"
-    elif lowest < -zero:
-        kind = "maximum" if highest < -zero else "strict saddle"
+        zero = tolerance * max(-lowest, highest)
+        if not np.isfinite(gradient_norm):
+            raise ValueError("The gradient is not finite at this point.")
+        if gradient_norm > zero * (1 + np.abs(np.asarray(x)).max()):
+            return Classification("not critical", gradient_norm, lowest, highest)
+        objective.point = jax.numpy.asarray(_by_newton(objective))
+        low, high = (
+            _extreme_curvatures(objective, tolerance / 10) if gradient_norm else (lowest, highest)
+        )
+    if low < -zero:
+        kind = "maximum" if high < -zero else "strict saddle"
     else:
-        kind = "minimum" if lowest > zero else "degenerate"
+        kind = "minimum" if low > zero else "degenerate"
     return Classification(kind, gradient_norm, lowest, highest)
+
+
+def _by_newton(objective: FlatObjective) -> np.ndarray:
+    """Steps are taken for as long as they shrink the gradient."""
+    x, times = np.asarray(objective.point), jax.jit(objective.hessian_times)
+    gradient = jax.jit(objective.gradient)
+    for _ in range(_NEWTON_STEPS):
+        if not (size := float(np.linalg.norm(slope := np.asarray(gradient(x))))):
+            break
+        hessian = _operator(lambda v, x=x: times(x, v), x.size)
+        # With a unit right-hand side, MINRES's own tests for stopping do not depend on the scale.
+        moved = (
+            x - size * scipy.sparse.linalg.minres(hessian, slope / size, rtol=1e-10, maxiter=200)[0]
+        )
+        if not np.linalg.norm(gradient(moved)) < size:
+            break
+        x = moved
+    return x
+
+
+def _operator(times: Callable[[np.ndarray], Any], size: int) -> Any:
+    def product(v: np.ndarray) -> np.ndarray:
+        return np.array(times(v.ravel()))
+
+    return scipy.sparse.linalg.LinearOperator((size, size), product, dtype=float)  # pyright: ignore
 
 
 def _extreme_curvatures(objective: FlatObjective, accuracy: Any) -> tuple[float, float]:
@@ -65,18 +96,9 @@ def _extreme_curvatures(objective: FlatObjective, accuracy: Any) -> tuple[float,
         return 0.0, 0.0
 
     def eigenvalue(which: str, shift: float) -> float:
-        def product(v: np.ndarray) -> np.ndarray:
-            return np.asarray(times(x, v.ravel())) + shift * v.ravel()
-
-        operator = scipy.sparse.linalg.LinearOperator((x.size,) * 2, product, dtype=float)  # pyright: ignore
-        return (
-            float(
-                scipy.sparse.linalg.eigsh(operator, 1, which=which, v0=start, tol=accuracy, ncv=40)[
-                    0
-                ][0]
-            )
-            - shift
-        )
+        operator = _operator(lambda v: times(x, v) + shift * v, x.size)
+        found = scipy.sparse.linalg.eigsh(operator, 1, which=which, v0=start, tol=accuracy, ncv=40)
+        return float(found[0][0]) - shift
 
     # ARPACK's tolerance is relative, so the spectrum is first moved away from 0.
     largest = eigenvalue("LM", 0.0)

@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import optax
 
 from adasto.noise import Noise, gaussian
@@ -50,7 +51,10 @@ class Regime:
 
     @property
     def guarantees(self) -> Guarantees:
-        return guarantees(beta=self.beta, r=self.r, s=self.s, p_limit=self.p_limit)
+        """What is proved. Without noise, or with q = 0, the exponents alone do not suffice."""
+        found = guarantees(beta=self.beta, r=self.r, s=self.s, p_limit=self.p_limit)
+        for_both = {"gamma1": self.gamma1, "q": self.q, "eps": self.eps}
+        return found.given(for_both, {"sigma1": np.min(self.sigma1), "p1": self.p1})
 
     def optimizer(self) -> optax.GradientTransformationExtraArgs:
         return adaptive(self.gamma, self.p, self.q, eps=self.eps, w0=self.w0)

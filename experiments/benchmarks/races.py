@@ -45,7 +45,8 @@ class Race:
         return size
 
     def ours(self) -> Any:
-        task, size = self.task, self.size() | {"record": self.record}
+        task, size = self.task, self.size()
+        size["record"] = self.record
         if task.cells is None:
             return adasto.simulate(self.problem, task.optimizer(), **size).params
         problem, optimizer = self.problem, task.optimizer

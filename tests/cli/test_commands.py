@@ -183,3 +183,19 @@ def test_output_in_an_encoding_without_greek(command, monkeypatch, line):
     text = output.buffer.getvalue().decode("cp1252")
     assert "beta" in text or "first - second" in text
     assert "\\u" not in text
+
+
+@pytest.mark.slow
+def test_noise_that_keeps_the_loss_high_hides_no_escape(command):
+    job = "-p well,dim=100,sigma=1 -o adam,learning_rate=0.03 --runs 200 --steps 2000 --json"
+    assert command(f"escape {job}")["escaped"]["value"] == 1
+    swept = command(f"sweep -g sigma=0,1.0 --measure escaped {job}")
+    assert swept["estimate"]["value"] == [0, 1]
+
+
+@pytest.mark.slow
+def test_commands_do_not_choose_a_rate_that_diverges(command):
+    found = command(f"sweep -p quadratic -o sgd -g learning_rate=0.1,0.5,3.0 {SMALL} --json")
+    assert found["estimate"]["value"][2] is None
+    assert found["best"] == {"learning_rate": 0.1}
+    assert "200 diverged" in command(f"compare sgd,learning_rate=3 sgd -p quadratic {SMALL}")

@@ -30,9 +30,12 @@ def test_curves_show_means_bands_and_failures(ax):
     )
     assert plot.curves(result, ax=ax) is ax
     mean = stats.mean(result)
+    assert np.isinf(mean.high).any()
+    assert "no upper bound" in [text.get_text() for text in ax.get_legend().get_texts()]
+    high = np.where(np.isfinite(mean.high), mean.high, mean.value)
     np.testing.assert_array_equal(ax.lines[0].get_ydata(), mean.value[0])
-    assert ax.collections[0].get_paths()[0].vertices[:, 1].max() == mean.high[0].max()
-    assert legend(ax) == [r"rate=_\$\nonsense{\$", "rate=wild, 9 diverged"]
+    assert ax.collections[0].get_paths()[0].vertices[:, 1].max() == high[0].max()
+    assert legend(ax)[:2] == [r"rate=_\$\nonsense{\$", "rate=wild, 9 diverged"]
 
 
 def test_survival_from_a_result_and_from_splitting(ax):

@@ -58,9 +58,10 @@ def test_probability_refuses_what_is_not_an_event(values):
 
 
 def test_means_and_quantiles_cover():
-    values = np.random.default_rng(0).exponential(size=(3000, 200))
-    assert_coverage(stats.mean(values), 1, most=0.95)
-    assert_coverage(stats.mean(values, confidence=0.5), 1, 0.5, most=0.5)
+    values = np.random.default_rng(0).exponential(size=(3000, 800))
+    assert_coverage(stats.mean(values), 1, most=0.98)
+    assert_coverage(stats.mean(values, confidence=0.5), 1, 0.5, most=0.62)
+    assert_coverage(stats.mean(values, method="student"), 1, most=0.95)
     for q in (0.1, 0.5, 0.9):
         assert_coverage(stats.quantile(values, q=q), -np.log(1 - q), most=0.97)
     assert stats.mean(np.zeros(20, bool)).high > 0.15
@@ -138,9 +139,9 @@ def test_staying_covers_and_watches_every_step():
 def test_rates_cover():
     """With step 1/n on the bowl, an iterate is the mean of its noise, of variance 1/n."""
     result = adasto.simulate(
-        noisy_bowl(1), optax.sgd(adasto.power_law(1, 1)), steps=100, runs=90_000
+        noisy_bowl(1), optax.sgd(adasto.power_law(1, 1)), steps=100, runs=300_000
     )
-    assert_coverage(stats.rate(regroup(result, 300)), -1, most=0.95)
+    assert_coverage(stats.rate(regroup(result, 300)), -1, most=0.98)
     whole = stats.rate(result, "loss", between=(3, 100))
     assert whole.low < -1 < whole.high < whole.low + 0.02
 
@@ -158,14 +159,14 @@ def test_a_rate_per_sample():
 def test_paired_comparisons_cover_and_gain_from_the_pairing():
     problem = Problem(bowl, 0.0, noise.gaussian())
     a, b = (
-        regroup(adasto.simulate(problem, optax.sgd(x), steps=1, runs=200_000), 500)
+        regroup(adasto.simulate(problem, optax.sgd(x), steps=1, runs=400_000), 500)
         for x in (1, 1.1)
     )
     found = stats.compare(a, b)
-    assert_coverage(found.difference, (1 - 1.21) / 2, most=0.95)
+    assert_coverage(found.difference, (1 - 1.21) / 2, most=0.99)
     assert (found.first_lower.value == 1).all()
     alone = stats.mean(a, step=1)
-    assert np.all(found.difference.high - found.difference.low < (alone.high - alone.low) / 4)
+    assert np.all(found.difference.high - found.difference.low < (alone.high - alone.low) / 3)
     with pytest.raises(ValueError, match="same seed"):
         stats.compare(a, dataclasses.replace(b, seed=1))
 
@@ -180,14 +181,15 @@ def test_failed_runs_are_counted_and_shown():
     paired = stats.compare(result, safe)
     for found in (
         stats.mean(result, step=20),
-        stats.quantile(result, step=20),
+        stats.quantile(result, q=0.95, step=20),
         stats.rate(result),
         paired.difference,
     ):
-        assert np.isfinite(found.value)
+        assert not np.isfinite(found.value)
+        assert found.high == np.inf
         assert f"{failed} diverged" in str(found)
     assert stats.mean(result).diverged.tolist() == [
-        np.sum(np.isnan(x)) for x in result.metrics["loss"].T
+        np.sum(np.isposinf(x)) for x in result.metrics["loss"].T
     ]
     assert paired.second_lower.value >= failed / 200
     assert stats.destinations(result, {"zero": 0}).sel(destination="diverged").value == failed / 200

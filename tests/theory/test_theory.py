@@ -216,3 +216,21 @@ def test_the_audit_measures_the_constants_of_the_well():
     assert (findings["lipschitz"].value, findings["growth"].value) == pytest.approx(
         (1, 2), rel=0.01
     )
+
+
+@pytest.mark.parametrize("dim", [1, 2, 400])
+@pytest.mark.parametrize("offset", [1e-3, -1e-3])
+def test_a_point_beside_a_degenerate_saddle_is_degenerate(dim, offset):
+    problem, point = adasto.landscapes.degenerate_saddle(dim), np.eye(dim)[0]
+    tolerance = 1e-3 if dim == 1 else 1e-5
+    assert theory.classify(problem, offset * point, tolerance=tolerance).kind == "degenerate"
+    assert theory.classify(problem, (1e-6 - 1) * point).kind == "minimum"
+
+
+def test_a_regime_needs_more_than_its_exponents():
+    no_decay = theory.Regime(0.6, 0.5, q=0).guarantees
+    assert not no_decay.converges
+    assert "q > 0: 0 > 0 does not hold" in str(no_decay)
+    no_noise = theory.Regime(0.6, 0.5, sigma1=0).guarantees
+    assert (no_noise.converges, no_noise.avoids_traps) == (True, False)
+    assert any("sigma1 > 0" in reason for reason in no_noise.reasons)

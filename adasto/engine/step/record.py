@@ -60,7 +60,12 @@ def _loss(state: State) -> Any:
 
 
 def _grad_norm_sq(state: State) -> Any:
-    return optax.tree.norm(optax.tree.cast(state.grad, working_dtype(state.params)), squared=True)
+    grads: Any = state.grad, state._independent_grad()
+    grad, again = (optax.tree.cast(x, working_dtype(state.params)) for x in grads)
+    if again is None:
+        return optax.tree.norm(grad, squared=True)
+    # The square of one estimate would be too large by its variance, and so could never tend to 0.
+    return jnp.real(optax.tree.vdot(grad, again))
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

@@ -42,9 +42,10 @@ class State:
         self.params = stepper.optimizer.params(run.iterate, run.opt_state)
         self.opt_state = run.opt_state
         self.cell = stepper.cell
-        keys = functools.partial(jax_key, run.key, Purpose.EVALUATION, run.step)
+        self._keys = functools.partial(jax_key, run.key, Purpose.EVALUATION, run.step)
+        self._is_exact = stepper.oracle.properties.evaluation_size is None
         self._objective = functools.partial(
-            stepper.oracle.objective, stepper.loss, keys=keys, count=run.step
+            stepper.oracle.objective, stepper.loss, keys=self._keys, count=run.step
         )
         self._loss_was_read = False
 
@@ -58,6 +59,12 @@ class State:
     def grad(self) -> Any:
         """Its gradient."""
         return jax.grad(self._objective)(self.params)
+
+    def _independent_grad(self) -> Any:
+        """A second estimate of the gradient, from other examples. None if the first is exact."""
+        if self._is_exact:
+            return None
+        return jax.grad(self._objective)(self.params, keys=lambda k: self._keys(k + 2))
 
 
 class Stepper:

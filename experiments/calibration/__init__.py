@@ -1,0 +1,1 @@
+"""`make calibration`: how often each interval and assertion is wrong, on awkward samples."""

@@ -1,0 +1,6 @@
+"""Runs the calibration."""
+
+from experiments.calibration.table import main
+
+if __name__ == "__main__":
+    main()
