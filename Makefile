@@ -32,7 +32,7 @@ calibration: .venv/.base
 
 # XLA's GPU compiler needs no GPU, but it is a gigabyte that nothing else here wants.
 gpu-compile: .venv/.gpu
-	JAX_PLATFORMS=cpu .venv/gpu/bin/python -m experiments.benchmarks.gpu_compile
+	JAX_PLATFORMS=cpu TF_CPP_MIN_LOG_LEVEL=0 .venv/gpu/bin/python -m experiments.benchmarks.gpu_compile
 
 # An accelerator's JAX is usually installed already, perhaps with no network to get another.
 accelerator-check:

@@ -79,7 +79,7 @@ def explain(
     study = Study.of(steps, runs, seed, record, execution)
     program = one_cell(problem, optimizer, study.steps, stop, record).parts[0].program
     hardware, _ = execution.placement()
-    backend = backend_for(program, hardware, execution.plan)
+    backend = backend_for(program, hardware, execution.plan, study.steps)
     request = Request(1, study.planned_runs, program.has_stop)
     kernel = backend.kernel(request, lambda jobs: [job() for job in jobs])
     explanation = Explanation(

@@ -3,6 +3,8 @@
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
+
 from adasto.engine.backends.choice import backend_for
 from adasto.engine.backends.protocol import Request, even_share
 from adasto.engine.host.ensemble import bytes_per_run
@@ -18,17 +20,18 @@ def needs(
     execution: Execution,
     runs: int,
     planned_runs: int,
-    checkpoints: int,
+    marks: np.ndarray,
     held: Callable[[Any], int],
 ) -> dict[str, int]:
     """The bytes that a study takes on the host, by what takes them and how to lower it."""
     (hardware, cluster), states, records, tiles = execution.placement(), [], [], []
+    checkpoints = len(marks)
     for part in parts:
         program, cells = part.program, len(part.places)
         state, record = bytes_per_run(program, checkpoints)
         states.append(cells * runs * state)
         records.append(cells * (runs * (record + 32) + 8 * checkpoints) + 32 * checkpoints)
-        backend = backend_for(program, hardware, execution.plan)
+        backend = backend_for(program, hardware, execution.plan, int(marks[-1]))
         tiles.append(backend.working_bytes(Request(cells, planned_runs, program.has_stop)))
     on_host = hardware.threads * len(hardware.devices) * (hardware.devices[0].platform == "cpu")
     # Parts are joined at the end, and a snapshot or another process's share is read whole.

@@ -108,7 +108,7 @@ class Study:
         sizes = Mapper("batch sizes", lambda *args: schedule(*args)[0], part, hardware.devices[0])
         indices = np.arange(self.runs.start, self.runs.stop, dtype=np.int32)
         return Driver(
-            backend_for(program, hardware, self.execution.plan),
+            backend_for(program, hardware, self.execution.plan, self.steps),
             Ensemble.empty(part, indices, len(self.marks)),
             Pacing.of(program, len(part.places), sizes, self.steps, self.marks),
             seed_words(self.seed),
@@ -123,7 +123,7 @@ class Study:
         other: dict[str, int] | None = None,
     ) -> None:
         """`held` combines the sizes of the parts' states into what is in memory at once."""
-        size = len(self.runs), self.planned_runs, len(self.marks)
+        size = len(self.runs), self.planned_runs, self.marks
         memory.require(memory.needs(parts, self.execution, *size, held) | (other or {}))
 
     def _contents(self, grid: TracedGrid, drivers: list[Driver]) -> snapshot.Contents:

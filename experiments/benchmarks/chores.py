@@ -153,7 +153,7 @@ def a_million_runs() -> Rows:
                 stats.escape_time(stopped),
             ),
             "destinations": lambda: stats.destinations(result, {"left": [-1, 0], "right": [1, 0]}),
-            "paired comparison": lambda: stats.compare(result, stopped),
+            "paired comparison": lambda: stats.compare(result, stopped, frozen=True),
             "save": lambda: result.save(f"{folder}/result.nc"),
             "load": lambda: adasto.load(f"{folder}/result.nc"),
         }

@@ -42,7 +42,7 @@ gpu_device_info {
 }
 """
 _HEADER = "Work", "Code", "Launches a step", "Steps a read", "Memory", "Spilled", "Compiling"
-_RUNS, _STEPS = 4096, 4096
+_RUNS, _STEPS = 4096, 100_000
 _LEAST_STEPS_A_READ = 256
 
 
@@ -84,16 +84,17 @@ def counts(compiled: Any, steps_per_turn: int) -> tuple[float, int | None]:
 
 
 def rows() -> Iterator[tuple[Race, float]]:
-    """Each with the most launches a step that it may take."""
+    """Each with a little over the launches a step that it takes today."""
 
     def adam() -> Any:
         return optax.adam(0.01)
 
     size: dict[str, Any] = {"runs": _RUNS, "steps": _STEPS, "optimizer": adam}
-    yield cases.additive("d = 2", 2, **size), 0.2
-    yield cases.additive("d = 2, with stop", 2, **size, stop=lambda x: x[0] > 9), 0.4
-    yield cases.additive("coupled chain, d = 7", 7, **size, loss=workloads.chain), 0.2
-    yield cases.logistic("logistic regression", **size), 2
+    yield cases.additive("d = 2", 2, **size), 0.025
+    yield cases.additive("d = 2, with stop", 2, **size, stop=lambda x: x[0] > 9), 0.025
+    yield cases.additive("coupled chain, d = 7", 7, **size, loss=workloads.chain), 0.025
+    yield cases.logistic("logistic regression", **size), 0.6
+    yield cases.additive("d = 64, step by step", 64, **size), 3
 
 
 def deep_network() -> adasto.Problem:

@@ -13,6 +13,9 @@ import jax.numpy as jnp
 import optax
 from jax.flatten_util import ravel_pytree
 
+_MOST_KEYS = 2**29
+"""Beyond these 4 GB of keys, each is made when it is needed."""
+
 type Study = Callable[[jax.Array], Any]
 """From a key to the last parameters of all runs."""
 
@@ -78,9 +81,11 @@ def growing_batches(loss: Callable[..., Any], data: Any, schedule: Any) -> tuple
 def vmap_of_scan(task: Task) -> Study:
     def one(optimizer: Any, key: jax.Array) -> Any:
         def step(run: Any, each: Any) -> Any:
-            return _step(task, optimizer, run, task.draw(each[0], ()), each[1]), None
+            own = each[0] if in_advance else jax.random.fold_in(key, each[1])
+            return _step(task, optimizer, run, task.draw(own, ()), each[1]), None
 
-        each = jax.random.split(key, task.steps), jnp.arange(task.steps)
+        in_advance = task.runs * task.steps <= _MOST_KEYS
+        each = jax.random.split(key, task.steps) if in_advance else None, jnp.arange(task.steps)
         return jax.lax.scan(step, _start(task, optimizer), each)[0][0]
 
     def every(optimizer: Any, key: jax.Array) -> Any:

@@ -11,7 +11,10 @@ from adasto.engine.tracing.program import Program
 
 
 def backend_for(
-    program: Program, hardware: Hardware, plan: Literal["cpu", "accelerator", "plain"] | None
+    program: Program,
+    hardware: Hardware,
+    plan: Literal["cpu", "accelerator", "plain"] | None,
+    steps: int,
 ) -> Backend:
     if plan == "plain":
         return PlainBackend(program, hardware, 'plan="plain" was asked for')
@@ -21,7 +24,7 @@ def backend_for(
     if plan:
         return TunedBackend(program, hardware, for_cpu=plan == "cpu")
     on_cpu = hardware.devices[0].platform == "cpu"
-    return _TunedOrPlain(TunedBackend(program, hardware, for_cpu=on_cpu))
+    return _TunedOrPlain(TunedBackend(program, hardware, on_cpu, steps))
 
 
 @dataclasses.dataclass

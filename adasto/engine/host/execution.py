@@ -28,7 +28,8 @@ class Execution:
     """Whether a snapshot must match the traced code, which an upgrade of a library can change."""
     plan: Literal["cpu", "accelerator", "plain"] | None = None
     """How runs are batched. None: tuned to the devices. "plain" is `jax.vmap` of the step and
-    nothing clever, which is several times slower. Every plan runs on any device."""
+    nothing clever, which is several times slower. Every plan runs on any device. "accelerator"
+    is what a GPU gets for a long study."""
 
     def __post_init__(self) -> None:
         if self.plan not in (None, "cpu", "accelerator", "plain"):

@@ -7,10 +7,9 @@ import optax
 import pytest
 
 import adasto
-from adasto import Execution, Problem, Record, Status, explain, noise, simulate, sweep
+from adasto import Execution, Problem, Record, Status, explain, simulate, sweep
 from adasto.engine.backends import compiled
-from adasto.engine.backends.tuned import tuning
-from adasto.engine.backends.tuned.accelerator import window
+from adasto.engine.backends.tuned.accelerator import tuning, window
 from adasto.engine.backends.tuned.accelerator.scalars import NotScalar, written_out
 from adasto.jaxprs.traced import types_of
 from tests.cases import assert_same_result, noisy_bowl
@@ -103,6 +102,7 @@ def every_third(inner):
 
 STUDIES = {
     "adam, stopped": (WELL, optax.adam(0.05), lambda s: s.params[0] > 1, FUSED),
+    "paired rows": (adasto.landscapes.well(9), optax.adam(0.05), lambda s: s.params[0] > 1, FUSED),
     "annealed": (WELL, adasto.annealed(0.1), None, FUSED),
     "a counter that wraps": (WELL, every_third(optax.adam(0.05)), None, FUSED),
     "some diverge": (
@@ -193,7 +193,7 @@ def test_stopped_runs_stop_costing(monkeypatch, calls):
 
 @pytest.mark.slow
 def test_a_million_runs_send_back_only_what_they_recorded(calls):
-    problem = Problem(jnp.square, 1.0, noise.gaussian())
+    problem = Problem(jnp.square, 1.0)
     simulate(problem, optax.sgd(0.1), steps=2, runs=2**20, execution=ACCELERATOR)
     assert all(x.shape[2] <= max(1, recorded) for *_, recorded, values in calls for x in values)
 

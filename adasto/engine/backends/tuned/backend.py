@@ -29,14 +29,15 @@ class TunedBackend:
     hardware: Hardware
     for_cpu: bool
     """Which kind of device the blocks are shaped for. Either plan runs on any."""
+    horizon: int | None = None
+    """The study's steps, if they are to decide what is worth compiling."""
 
     def working_bytes(self, request: Request) -> int:
         plan = self._plan(request, self.hardware.room)
         return plan.shape.width * bytes_per_run(self.program, plan.shape.cells, plan.ahead)
 
     def kernel(self, request: Request, background: Background) -> Kernel:
-        platform = self.hardware.devices[0].platform
-        options = {"cpu": tuning.XLA_OPTIONS, "gpu": tuning.GPU_OPTIONS}.get(platform, {})
+        options = tuning.XLA_OPTIONS if self.hardware.devices[0].platform == "cpu" else {}
 
         def functions(room: int) -> tuple[TunedFunctions, Plan]:
             plan = self._plan(request, room)
@@ -45,13 +46,15 @@ class TunedBackend:
         return fitting_kernel(functions, self.hardware, options, background)
 
     def obstacle(self, request: Request) -> str | None:
-        step = None if self.for_cpu else fusion(self.program, self.hardware, request.guarded)
+        if self.for_cpu:
+            return None
+        step = fusion(self.program, self.hardware, request.guarded, self.horizon)
         return f"steps cannot share a kernel, since {step}" if isinstance(step, str) else None
 
     def _plan(self, request: Request, room: int) -> Plan:
         if self.for_cpu:
             return cpu_plan(self.program, self.hardware, request)
-        return accelerator_plan(self.program, self.hardware, request, room)
+        return accelerator_plan(self.program, self.hardware, request, room, self.horizon)
 
 
 def foreign_primitives(program: Program) -> list[str]:

@@ -77,13 +77,3 @@ def widest_tile(coordinates: int, step: Cost, runs_last: bool, cells: int, guard
 def narrowest_tile(coordinates: int) -> int:
     """[10 runs, d = 2] With runs last, a few idle lanes cost less than short loops do."""
     return 32 if coordinates < 8 else 8
-
-
-# Accelerators.
-MOST_REGISTERS, MOST_LOADS, MOST_OPERATIONS = 200, 400, 6000
-FUSED_LANES, IDLE_LANES, BATCHED_ELEMENTS = 2**18, 2**14, 2**24
-RECORD_BYTES, CHUNK_BYTES = 2**22, 2**28
-TURN_WORK, FUSED_TURN, BATCHED_TURN = 2**33, 1024, 32
-TURN_OPERATIONS, BATCHED_UNROLL = 1000, 1
-BARRIER, LAST = True, True
-GPU_OPTIONS = {}

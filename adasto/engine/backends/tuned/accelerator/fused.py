@@ -2,6 +2,7 @@
 
 import dataclasses
 import itertools
+from collections.abc import Iterator
 from typing import Any
 
 import jax
@@ -13,11 +14,11 @@ from jax.extend import core
 from jax.interpreters import partial_eval
 
 from adasto.engine.backends.protocol import OUT_OF_ORDER
-from adasto.engine.backends.tuned import tuning
-from adasto.engine.backends.tuned.accelerator import window
+from adasto.engine.backends.tuned.accelerator import tuning, window
+from adasto.engine.backends.tuned.accelerator.operands import Rows
 from adasto.engine.backends.tuned.accelerator.scalars import NotScalar, Recurrence, written_out
 from adasto.engine.backends.tuned.batching.interpreter import over_runs, walk
-from adasto.engine.backends.tuned.batching.layout import Layout, PerRun, is_per_run, leaves, stored
+from adasto.engine.backends.tuned.batching.layout import Layout, PerRun, is_per_run, leaves
 from adasto.engine.backends.tuned.sharing import shared_leaves
 from adasto.engine.step.tracked import RUNNING, Tracked
 from adasto.engine.tracing.program import Program
@@ -70,35 +71,47 @@ class FusedStep:
         made = over_runs(ahead, layout, constants, runs.run.key, half, counters, drawn, is_due)
         arrays = []
         for value, varies in zip(made, self.per_step, strict=True):
-            lanes = layout.width if is_per_run(value) else 1
-            array = value.array if is_per_run(value) else value
+            array, lanes = (value.array, layout.width) if is_per_run(value) else (value, 1)
             leading = (steps // together, together) if varies else (1, 1)
-            array = array.reshape(*leading, -1, lanes)
             # Unless it is stored, each thread would do this work in turn.
-            arrays.append(stored(array) if varies else array)
+            arrays.append(Rows.of(array.reshape(*leading, -1, lanes), store=varies))
         reads = [
             [(array, offset * self.per_step[array], index) for array, index in recurrence.loads]
             for offset in range(together)
         ]
-        distinct = list(dict.fromkeys(itertools.chain(*reads)))
-
-        def turn(state: window.Scalars, inputs: window.Scalars) -> window.Scalars:
-            loaded = dict(zip(distinct, inputs, strict=True))
-            for places in reads:
-                state = recurrence.step(state, [loaded[place] for place in places])
-            return state
-
+        places = [(k, offset, arrays[k].place(row)) for k, offset, row in itertools.chain(*reads)]
+        distinct = list(dict.fromkeys(places))
         own, structure = jax.tree.flatten(_without_key(runs))
-        state = [row for x in own for row in jnp.unstack(x.reshape(-1, layout.width))]
-        inputs = [arrays[array][:, offset, index] for array, offset, index in distinct]
+        held = [Rows.of(x.reshape(-1, layout.width), store=False) for x in own]
+
+        def turn(packed: window.Scalars, inputs: window.Scalars) -> window.Scalars:
+            loaded = dict(zip(distinct, inputs, strict=True))
+            state = [x for each, rows in _grouped(held, packed) for x in each.unpacked(rows)]
+            for step in reads:
+                numbers = [
+                    arrays[k].number(loaded[k, offset, arrays[k].place(row)], row)
+                    for k, offset, row in step
+                ]
+                state = recurrence.step(state, numbers)
+            leaves = iter(state)
+            return [
+                x for each in held for x in each.packed(list(itertools.islice(leaves, each.count)))
+            ]
+
+        state = [row for each in held for row in jnp.unstack(each.array)]
+        inputs = [arrays[k].array[:, offset, place] for k, offset, place in distinct]
         state, in_order = window.fold(turn, state, inputs, steps // together)
-        rows = iter(state)
-        stacks = [list(itertools.islice(rows, x.size // layout.width)) for x in own]
         after = structure.unflatten(
-            jnp.array(stack, x.dtype).reshape(x.shape) for stack, x in zip(stacks, own, strict=True)
+            jnp.array(each.unpacked(rows), x.dtype).reshape(x.shape)
+            for (each, rows), x in zip(_grouped(held, state), own, strict=True)
         )
         status = PerRun(jnp.where(in_order, after.status.array, OUT_OF_ORDER))
         return after._replace(run=after.run._replace(key=runs.run.key), status=status)
+
+
+def _grouped(held: list[Rows], rows: window.Scalars) -> Iterator[tuple[Rows, window.Scalars]]:
+    flat = iter(rows)
+    return ((each, list(itertools.islice(flat, len(each.array)))) for each in held)
 
 
 def fused_step(program: Program, guarded: bool) -> FusedStep | str:
@@ -117,8 +130,8 @@ def fused_step(program: Program, guarded: bool) -> FusedStep | str:
 def _fused_step(program: Program, guarded: bool) -> FusedStep:
     advance = program.advance_if(guarded)
     own, structure = jax.tree.flatten(_without_key(program.types))
-    if (size := sum(x.size for x in own)) > tuning.MOST_REGISTERS:
-        raise NotScalar(f"a run holds {size:,} numbers, and {tuning.MOST_REGISTERS} fit")
+    if (size := sum(x.size for x in own)) > tuning.MOST_NUMBERS:
+        raise NotScalar(f"a run holds {size:,} numbers, and {tuning.MOST_NUMBERS} fit")
     is_counter = _counters(program, guarded)
 
     def step(given: Any, state: list[jax.Array]) -> list[jax.Array]:

@@ -3,7 +3,7 @@
 import math
 
 from adasto.engine.backends.protocol import BlockShape, Hardware, Request, even_share
-from adasto.engine.backends.tuned import tuning
+from adasto.engine.backends.tuned.accelerator import tuning
 from adasto.engine.backends.tuned.accelerator.fused import FusedStep, fused_step
 from adasto.engine.backends.tuned.batching.layout import Layout
 from adasto.engine.backends.tuned.plan import Plan, bytes_per_run, has_runs_last, slots_for
@@ -11,19 +11,31 @@ from adasto.engine.tracing.program import Program
 from adasto.pytrees import tree_bytes
 
 
-def fusion(program: Program, hardware: Hardware, guarded: bool) -> FusedStep | str:
+def fusion(
+    program: Program, hardware: Hardware, guarded: bool, horizon: int | None
+) -> FusedStep | str:
     """The step for one kernel, or the reason why steps are launched one by one."""
     if hardware.devices[0].platform == "tpu":
-        return "that has never been run on a TPU"
-    return fused_step(program, guarded)
+        return "only XLA's GPU and CPU compilers are known to take them in order"
+    too_short = "the study is too short to win back the time that it takes to compile"
+    if horizon is not None and horizon < tuning.SHORT_STUDY:
+        return too_short
+    step = fused_step(program, guarded)
+    is_slow = isinstance(step, FusedStep) and len(step.recurrence.inputs) > tuning.QUICK_OPERANDS
+    return too_short if is_slow and not _is_long(horizon) else step
 
 
-def accelerator_plan(program: Program, hardware: Hardware, request: Request, room: int) -> Plan:
-    """Tiles that fill the device, within about `room` bytes by our own estimate."""
+def accelerator_plan(
+    program: Program, hardware: Hardware, request: Request, room: int, horizon: int | None = None
+) -> Plan:
+    """Tiles that fill the device, within about `room` bytes by our own estimate.
+
+    Without a `horizon`, it is the plan of a long study.
+    """
     guarded, runs = request.guarded, hardware.share(request.runs)
-    step = fusion(program, hardware, guarded)
+    step, cost = fusion(program, hardware, guarded, horizon), program.step.cost
     fused = step if isinstance(step, FusedStep) else None
-    filling = tuning.FUSED_LANES if fused else tuning.BATCHED_ELEMENTS // program.step.cost.largest
+    filling = tuning.FUSED_LANES if fused else tuning.BATCHED_ELEMENTS // cost.largest
     most = max(1, min(filling, room // bytes_per_run(program, 1, 2)))
     width = _rounded_up(even_share(runs, _power_below(most)), is_free=fused is not None)
     cells = even_share(request.cells, max(1, most // width))
@@ -31,22 +43,30 @@ def accelerator_plan(program: Program, hardware: Hardware, request: Request, roo
     slots = slots_for(program, lanes * math.ceil(runs / width), tuning.RECORD_BYTES, 64)
     held = 2 * tree_bytes(program.types) + 2 * slots * tree_bytes(program.columns)
     tiles = max(1, min(math.ceil(runs / width), room // (lanes * held)))
-    # A turn that is too long wastes its end at each checkpoint.
-    steps = _power_below(tuning.TURN_WORK // (lanes * program.step.cost.work))
-    steps = min(max(2, steps), tuning.FUSED_TURN if fused else tuning.BATCHED_TURN)
-    noise = max(1, tree_bytes(program.drawn), fused.bytes_ahead if fused else 0)
-    ahead = min(steps, max(2, _power_below(min(room, tuning.CHUNK_BYTES) // (width * noise))))
-    operations = len(fused.recurrence.nodes) if fused else program.step.cost.work
-    unroll = min(ahead, 8, _power_below(tuning.TURN_OPERATIONS // operations))
+
+    unfused = tuning.LONG_TURN if _is_long(horizon) else tuning.SHORT_TURN
+    turn = max(2, _power_below(tuning.TURN_WORK // (lanes * cost.work)))
+    turn = min(turn, tuning.FUSED_TURN if fused else unfused)
+    # What a fused step makes ahead may depend on the cell's settings.
+    made = max(1, width * tree_bytes(program.drawn), lanes * fused.bytes_ahead if fused else 0)
+    ahead = min(turn, max(2, _power_below(min(room, tuning.CHUNK_BYTES) // made)))
+    if fused:
+        unroll = min(8, _power_below(tuning.TURN_OPERATIONS // len(fused.recurrence.nodes)))
+    else:
+        unroll = tuning.BATCHED_UNROLL if _is_long(horizon) and turn == unfused else 1
     return Plan(
         BlockShape(cells, width, tiles, len(hardware.devices), slots),
-        Layout(width, fused is not None or (tuning.LAST and has_runs_last(program)), on_cpu=False),
+        Layout(width, fused is not None or has_runs_last(program), on_cpu=False),
         ahead,
         guarded,
-        unroll if fused else min(ahead, tuning.BATCHED_UNROLL),
-        steps // ahead,
+        min(ahead, unroll),
+        turn // ahead,
         fused,
     )
+
+
+def _is_long(horizon: int | None) -> bool:
+    return horizon is None or horizon >= tuning.LONG_STUDY
 
 
 def _rounded_up(runs: int, is_free: bool) -> int:
