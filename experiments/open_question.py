@@ -115,7 +115,7 @@ def run(size: Size) -> Findings:
     last = np.sum(spread <= LINEAR, axis=-1, keepdims=True) - 1
     x = np.take_along_axis(result.metrics["x"], last[..., None], axis=-1)[..., 0]
     predicted, grown = (np.take_along_axis(table, last, axis=-1) for table in (spread, growth))
-    ratios = stats.mean((x / predicted) ** 2, confidence=0.99, simultaneous=True)
+    ratios = stats.mean((x / predicted) ** 2, confidence=0.99, simultaneous=True, method="student")
     unreached = np.isinf(times.value)
 
     on_the_curved_manifold()  # now, since a sweep cannot run inside another's `build`

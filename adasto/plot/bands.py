@@ -28,16 +28,16 @@ def curves(
 ) -> Axes:
     """An estimate, or a result's mean `metric`, along the axis `x`: one curve and band per cell.
 
-    `x` defaults to the last axis. Scales turn logarithmic when the values span a wide range, and
-    the legend counts runs that failed. A cross at the top marks a value that divergence has left
-    undefined, and a triangle points to where an interval has no end. `simultaneous` makes a
-    result's bands hold at all steps together. `style` goes to `ax.plot`.
+    `x` defaults to the steps, or else the last axis. Scales turn logarithmic when the values span
+    a wide range, and the legend counts runs that failed. A cross at the top marks a value that
+    divergence has left undefined, and a triangle points to where an interval has no end.
+    `simultaneous` makes a result's bands hold at all steps together. `style` goes to `ax.plot`.
     """
     if isinstance(source, Result):
         estimate = stats.mean(source, metric, simultaneous=simultaneous, frozen=source.has_stop)
     else:
         estimate = source
-    x = x or next(reversed(estimate.coords), "")
+    x = x or ("step" if "step" in estimate.coords else next(reversed(estimate.coords), ""))
     if x not in estimate.coords:
         raise ValueError(f"A curve needs an axis, and this estimate has {list(estimate.coords)}.")
     others = {name: values for name, values in estimate.coords.items() if name != x}
@@ -51,8 +51,13 @@ def curves(
     for index in cells:
         look = _look(others, index) | style
         one = estimate.sel(**{name: others[name][k] for name, k in zip(others, index, strict=True)})
+        most = "" if x == "step" else "up to "
         failed = {"diverged": one.diverged.max(), "unresolved": one.unresolved.max()}
-        parts = [label, cell_label(others, index), *(f"{n:,} {k}" for k, n in failed.items() if n)]
+        parts = [
+            label,
+            cell_label(others, index),
+            *(f"{most}{n:,} {k}" for k, n in failed.items() if n),
+        ]
         (line,) = ax.plot(places, one.value, label=literal(", ".join(filter(None, parts))), **look)
         _band(ax, np.asarray(places), one, line.get_color())
     if along.dtype.kind != "U" and _is_wide(along):
@@ -77,6 +82,11 @@ def _band(ax: Axes, places: np.ndarray, one: stats.Estimate, colour: Any) -> Non
     low, high = (np.where(np.isfinite(end), end, one.value) for end in (one.low, one.high))
     shown = np.isfinite(one.value)
     ax.fill_between(places, np.where(shown, low, np.nan), high, color=colour, alpha=0.2, lw=0)
+    beside = np.pad(shown, 1)
+    alone = shown & ~beside[:-2] & ~beside[2:]  # no line or band reaches these
+    if alone.any():
+        ax.vlines(places[alone], low[alone], high[alone], color=colour, alpha=0.5)
+        ax.scatter(places[alone], one.value[alone], s=20, color=colour, zorder=3)
     is_lost = ~shown & (one.diverged > 0)
     for marker, chosen, heights in (
         ("^", shown & (one.high == np.inf), one.value),

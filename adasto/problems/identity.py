@@ -1,5 +1,6 @@
 """Telling one objective from another, whatever the start, noise, batch size or precision."""
 
+import itertools
 from collections.abc import Iterator
 from typing import Any
 
@@ -10,17 +11,19 @@ from jax.extend import core
 
 from adasto.arguments import is_key
 from adasto.jaxprs.digests import digest
-from adasto.jaxprs.traced import equations, trace
+from adasto.jaxprs.traced import trace
 from adasto.problems.inputs import working_dtype
 from adasto.problems.oracle import fixed_key
 from adasto.problems.problem import Problem
 
 _ENTRIES_READ = 4096
 _CASTS = ("convert_element_type", "device_put", "copy")
+_TELLING = ("y", "start_indices", "axes", "dimension_numbers")
+"""Parameters of operations that say what is computed, and do not depend on the precision."""
 
 
 def objective_digest(problem: Problem) -> str | None:
-    """Of the loss's operations, and of evenly spaced entries of its constants and data.
+    """Of the loss's operations, and of some entries of its constants and data.
 
     None if the loss takes no batch of two examples.
     """
@@ -40,14 +43,21 @@ def objective_digest(problem: Problem) -> str | None:
 
 
 def _tokens(jaxpr: core.Jaxpr) -> Iterator[Any]:
+    numbers: dict[Any, Any] = {variable: k for k, variable in enumerate(jaxpr.all_invars)}
+    fresh = itertools.count(len(numbers))
     yield from map(_entries, jaxpr.consts)
-    for equation in equations(jaxpr):
-        if equation.primitive.name not in _CASTS:
-            yield equation.primitive.name
-            yield str([equation.params.get(name) for name in ("y", "start_indices")])
-        yield from (_entries(x.val) for x in equation.invars if isinstance(x, core.Literal))
+    for equation in jaxpr.eqns:
+        inputs = [
+            _entries(x.val) if isinstance(x, core.Literal) else numbers[x] for x in equation.invars
+        ]
+        if equation.primitive.name in _CASTS:
+            numbers.update(zip(equation.outvars, inputs, strict=True))
+            continue
+        numbers.update(zip(equation.outvars, fresh, strict=False))
+        yield from (equation.primitive.name, str([equation.params.get(x) for x in _TELLING]))
+        yield from (str(x) if isinstance(x, int) else x for x in inputs)
         for inner in core.jaxprs_in_params(equation.params):
-            yield from map(_entries, inner.consts)
+            yield from _tokens(inner)
 
 
 def _entries(constant: Any) -> Any:
@@ -56,6 +66,8 @@ def _entries(constant: Any) -> Any:
     ):
         return ""
     array = np.asarray(constant)
-    # An odd stride does not keep to one column of a table.
+    # Multiples of the golden ratio keep to no column of a table, as a fixed stride could.
+    spread = np.arange(_ENTRIES_READ) * 0.6180339887498949 % 1 * array.size
+    chosen = slice(None) if array.size <= _ENTRIES_READ else spread.astype(int)
     with np.errstate(over="ignore"):
-        return array.flat[:: array.size // _ENTRIES_READ | 1].astype(np.complex64)
+        return array.flat[chosen].astype(np.complex64)

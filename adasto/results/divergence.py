@@ -6,6 +6,8 @@ from adasto.results.status import Status
 
 LOSSES = ("loss", "grad_norm_sq")
 """The metrics of which we know that higher is worse."""
+ENDED_EARLY = "some_ended_early"
+"""An attribute of the coordinate "run"."""
 
 
 def diverged_by(status: np.ndarray, ended_at: np.ndarray, steps: np.ndarray) -> np.ndarray:

@@ -10,9 +10,11 @@ import numpy as np
 
 from adasto.results import storage, summary
 from adasto.results.dataset import from_dataset, to_dataset
+from adasto.results.divergence import ENDED_EARLY, diverged_by
 from adasto.results.frames import result_frame
 from adasto.results.labels import locate
 from adasto.results.run_axis import marked
+from adasto.results.status import Status
 from adasto.results.trees import PerCell
 
 if TYPE_CHECKING:
@@ -52,7 +54,12 @@ class Result:
     """For a sampler: the fresh examples from which each run's loss and gradient are estimated."""
 
     def __post_init__(self) -> None:
-        metrics = {name: marked(x, self.status.ndim - 1) for name, x in self.metrics.items()}
+        failed = None
+        if self.metrics and (self.status == Status.DIVERGED).any():
+            failed = diverged_by(self.status, self.ended_at, self.checkpoints)
+        metrics = {
+            name: marked(x, self.status.ndim - 1, failed) for name, x in self.metrics.items()
+        }
         object.__setattr__(self, "metrics", metrics)
 
     @property
@@ -71,7 +78,10 @@ class Result:
 
         `status` and `ended_at` are coordinates, so statistics of any selection still see them.
         """
-        return to_dataset(self).set_coords(["status", "ended_at"])
+        data = to_dataset(self).set_coords(["status", "ended_at"])
+        if (self.status != Status.COMPLETED).any():  # so that losing those two does not go unseen
+            data["run"].attrs[ENDED_EARLY] = 1
+        return data
 
     def to_pandas(self) -> pandas.DataFrame:
         """A row for each cell, run and checkpoint, and a column for each number of a metric."""
@@ -110,7 +120,9 @@ class Result:
                 f"{name} differs in shape between the cells. Choose one first: "
                 f"result.cell({', '.join(f'{axis}=...' for axis in self.grid)}).{name}"
             )
-        return jax.tree.map(lambda leaf: marked(leaf, self.status.ndim - 1), self.trees[name])
+        failed = self.status == Status.DIVERGED
+        origin = self.status.ndim - 1, failed if failed.any() else None
+        return jax.tree.map(lambda leaf: marked(leaf, *origin), self.trees[name])
 
 
 def more_runs(first: Result, second: Result) -> Result:

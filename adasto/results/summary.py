@@ -27,6 +27,7 @@ def describe(result: Any) -> str:
     scalars = [name for name, values in result.metrics.items() if values.ndim == len(shape) + 1]
     if scalars:
         frozen = ", or where a run stopped" * bool((result.status == Status.STOPPED).any())
+        frozen += ", diverged runs included" * bool((result.status == Status.DIVERGED).any())
         lines.append(f"At step {result.checkpoints[-1]:,}{frozen}, median [quartiles]:")
 
     def quartiles(name: str, cell: tuple[int, ...]) -> str:

@@ -25,8 +25,8 @@ def probability(
 ) -> Estimate:
     """The share of true values, with Clopper and Pearson's interval, which holds exactly.
 
-    A diverged run's loss is +inf, so `result.data["loss"] > 1` counts it. For any other event made
-    from `result.data`, the interval lets such a run go either way, and the value is NaN.
+    A diverged run's loss is +inf, so `result.data["loss"] > 1` counts it. For an event made from
+    another metric, the interval lets such a run go either way, and the value is NaN.
 
     Args:
         booleans: one per run. Runs are the last axis, or the dimension "run" of an xarray.
@@ -34,7 +34,7 @@ def probability(
         worst: "high" counts a diverged run as true, and "low" as false.
         simultaneous, survivors, frozen, axis: as in `mean`.
     """
-    sample = from_array(booleans, axis, worst=worst, frozen=frozen)
+    sample = from_array(booleans, axis, worst=worst, frozen=frozen, ever=survivors)
     if not sample.is_boolean and not np.isin(booleans, (0, 1)).all():
         raise ValueError("probability needs booleans, such as result.status == Status.STOPPED.")
     return probability_of(sample, confidence, survivors=survivors, simultaneous=simultaneous)
@@ -43,7 +43,7 @@ def probability(
 def probability_of(sample: Sample, confidence: float, **options: Any) -> Estimate:
     if sample.values.dtype == bool and not options.get("survivors"):  # all rows at once
         hits, runs = np.count_nonzero(sample.values, axis=-1), sample.values.shape[-1]
-        about: Any = {"name": "probability", "coords": sample.coords}
+        about: Any = {"name": "probability", "coords": sample.coords, "diverged": sample.counted}
         return share(
             hits, runs, confidence, simultaneous=options.get("simultaneous", False), **about
         )

@@ -164,9 +164,13 @@ def mean_rule(
         return lambda row, miss: [share_of(row, miss)]
     if method == "student":
         return lambda row, miss: [means.with_diverged(means.student(row.values, miss), row)]
-    return lambda row, miss: [
-        means.with_diverged(means.skew_aware(row.values, miss, row.terms), row)
-    ]
+
+    def skew_aware(row: Row, miss: float) -> list[Interval]:
+        if means.are_events(row):
+            return [means.with_diverged(share_of(Row(row.values), miss), row)]
+        return [means.with_diverged(means.skew_aware(row.values, miss, row.terms), row)]
+
+    return skew_aware
 
 
 def quantiles(levels: list[float], row: Row, miss: float) -> list[Interval]:

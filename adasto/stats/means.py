@@ -12,7 +12,7 @@ from adasto.stats.samples import Row
 
 _RARE = 1 / 20
 """The runs must be enough to have met an outcome of this probability."""
-_SKEWED, _RUNS_IF_SKEWED, _RUNS_FOR_PRODUCTS = 0.8, 800, 4000
+_SKEWED, RUNS_IF_SKEWED, _RUNS_FOR_PRODUCTS = 0.8, 800, 4000
 """Fewer skewed runs look alike whether or not one in a few hundred lags far behind."""
 _REACH, _HEAVIEST, _MANY = 0.7, 0.8, 1000
 """How far a tail is extrapolated, which is less far once many runs have shown it. These and the
@@ -21,6 +21,7 @@ _UNTOLD = 25
 """How many times further out than the others an unseen run may lie, among too few skewed ones."""
 _EXTREMES = 20
 """The runs from which the weight of a tail is judged."""
+_ROUNDING = 2.0**-23
 _STAKES = 2.0 ** -np.arange(17)
 
 
@@ -77,7 +78,7 @@ def skew_aware(
         return Interval(float(values[0]) if count else math.nan, note=_too_few(miss, False))
     if _is_constant(values):
         centre = float(values[0] + (values.astype(float) - values[0]).mean())
-        if count < max(_needed(miss), _RUNS_IF_SKEWED):
+        if count < max(_needed(miss), RUNS_IF_SKEWED):
             return Interval(centre, note=f"all runs agree, but {_too_few(miss, True)}")
         return Interval(centre, float(values.min()), float(values.max()))
     shape = _Shape(values)
@@ -88,7 +89,7 @@ def skew_aware(
     shapes = [_Shape(x) for x in terms if count < _MANY * _EXTREMES and not _is_constant(x)]
 
     def reach(side: int) -> tuple[float, str]:
-        if shape.is_skewed(side) and count < _RUNS_IF_SKEWED:
+        if shape.is_skewed(side) and count < RUNS_IF_SKEWED:
             return math.inf, _too_few(miss, True)
         top = shape.extremes(side)
         if degree == 1 and (len(top) <= _EXTREMES or top[-1] > shape.excess / 2):
@@ -96,9 +97,7 @@ def skew_aware(
         unseen = shape.unseen(side, top, miss, degree)
         for term in (x for x in shapes if x.is_skewed(side)):
             far = term.extremes(side)
-            hidden = max(
-                term.unseen(side, far, miss), _UNTOLD * far[-1] * (count < _RUNS_IF_SKEWED)
-            )
+            hidden = max(term.unseen(side, far, miss), _UNTOLD * far[-1] * (count < RUNS_IF_SKEWED))
             # What the terms share cancels in their extremes as it does in their spread.
             left = min(1, shape.spread / term.spread)
             unseen = max(unseen, left * hidden * term.scale / shape.scale)
@@ -117,6 +116,13 @@ def of_products(first: np.ndarray, second: np.ndarray, miss: float, skewed: bool
         note = f"too few runs to rule out a rare extreme: {_RUNS_FOR_PRODUCTS:,} would do"
         return Interval(found.value if count > 1 else math.nan, note=note)
     return found
+
+
+def are_events(row: Row) -> bool:
+    """Whether ample runs are all 0 or 1, as an event recorded as a number is."""
+    values = row.values
+    is_likely = len(values) >= RUNS_IF_SKEWED and not len(row.terms) and values[0] in (0, 1)
+    return is_likely and bool(np.all((values == 0) | (values == 1)))
 
 
 def is_skewed(values: np.ndarray) -> bool:
@@ -145,14 +151,15 @@ def student(values: np.ndarray, miss: float) -> Interval:
 def within(row: Row, miss: float, low: float, high: float) -> Interval:
     """By betting (Waudby-Smith and Ramdas, 2024), which holds for every law between the bounds."""
     values = row.values.astype(float)
-    if len(values) and not low <= values.min() <= values.max() <= high:
+    slack = _ROUNDING * max(abs(low), abs(high))  # a float32 clipped at 1.1 is a little above it
+    if len(values) and not low - slack <= values.min() <= values.max() <= high + slack:
         raise ValueError(
             f"The values reach from {values.min():g} to {values.max():g}, "
             f"outside bounds=({low:g}, {high:g})."
         )
     if not row.runs:
         return Interval(math.nan, low, high)
-    span = high - low
+    values, span = values.clip(low, high), high - low
     ends = row.below + row.unknown, row.above
     up = _least_mean(np.concatenate([(values - low) / span, np.repeat([0, 1], ends)]), miss)
     ends = row.above + row.unknown, row.below
@@ -228,7 +235,7 @@ def _needed(miss: float) -> int:
 
 
 def _too_few(miss: float, skewed: bool) -> str:
-    plain, more = _needed(miss), max(_needed(miss), _RUNS_IF_SKEWED)
+    plain, more = _needed(miss), max(_needed(miss), RUNS_IF_SKEWED)
     if skewed:
         return f"too few runs to rule out a rare extreme: {more:,} would do"
     return f"too few runs: {plain:,} would do, or {more:,} if the values are skewed"

@@ -94,7 +94,7 @@ def compare(
         first, second: results with the same seed and runs, so that each pair shares its noise. One
             without a grid is compared with every cell of the other.
         metric: the name of a metric of both.
-        step: a checkpoint of both. By default the last, where a run that diverged later counts.
+        step: a checkpoint of both. By default the last. A run that diverged later counts.
         bounds: the lowest and highest values of the metric.
         survivors: take the difference over the pairs in which neither diverged.
         unlike_problems: allow results whose losses or data differ.
@@ -102,8 +102,10 @@ def compare(
     """
     options = {"worst": worst, "frozen": frozen, "unlike_problems": unlike_problems}
     (a, b), basis = paired([first, second], metric, step, **options)
-    pairs = gaps(a, b, bounds)
-    rule = mean_rule(False, bounds and (bounds[0] - bounds[1], bounds[1] - bounds[0]), method)
+    if bounds is None and a.is_boolean and b.is_boolean and method != "student":
+        bounds = 0, 1
+    pairs, span = gaps(a, b, bounds), None if bounds is None else bounds[1] - bounds[0]
+    rule = mean_rule(False, None if span is None else (-span, span), method)
 
     def lower(this: Sample, other: Sample, name: str) -> Estimate:
         # A pair with a run on an unknown side could go either way.
@@ -213,9 +215,7 @@ def paired(
     if step is None and not shared:
         raise ValueError(f"The results have no checkpoint in common: they end at {lasts}.")
     at = max(shared) if step is None else step
-    samples = [
-        from_metric(x, metric, at, worst=worst, frozen=frozen, ever=step is None) for x in results
-    ]
+    samples = [from_metric(x, metric, at, worst=worst, frozen=frozen, ever=True) for x in results]
     drawn = [x.samples[..., np.abs(x.checkpoints - at).argmin()] for x in results]
     return samples, Basis(round(at), drawn, [x.steps for x in results])
 

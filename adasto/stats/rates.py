@@ -7,7 +7,7 @@ from typing import Literal
 import numpy as np
 import scipy.special
 
-from adasto.arguments import positive_number
+from adasto.arguments import positive_number, real_number
 from adasto.results.result import Result
 from adasto.results.status import Status
 from adasto.stats import means
@@ -27,7 +27,7 @@ def rate(
     *,
     per: Literal["step", "sample"] = "step",
     between: tuple[float, float] | None = None,
-    drift: float = 0.15,
+    drift: float = 0.1,
     confidence: float = 0.95,
     survivors: bool = False,
 ) -> Estimate:
@@ -43,6 +43,7 @@ def rate(
         per: "sample" measures against gradient samples, which is fair to a growing batch.
         between: the first and last step of the window. By default, the last decade.
         drift: how far the slope over a third of the window may lie from that over the whole.
+            A window of less than a decade is allowed less, in proportion.
         confidence: the chance that the interval holds the truth.
         survivors: describe only the runs that did not diverge.
     """
@@ -51,6 +52,7 @@ def rate(
     drift = drift if drift == math.inf else positive_number("drift", drift)
     end, steps, miss = last_checkpoint(result), result.checkpoints, tail(confidence)
     first, last = (end / 10, end) if between is None else between
+    first, last = real_number("between", first or 0), real_number("between", last or end)
     inside = np.flatnonzero((steps >= max(first, 1)) & (steps <= last))
     if len(inside) < 2:
         raise ValueError(f"A rate needs two checkpoints between steps {first:g} and {last:g}.")
@@ -104,7 +106,8 @@ def _slope(
         return Interval(slopes[0], note="two checkpoints cannot show a power law: record more")
     noise = np.array([(x - influence[0]).std() for x in influence[1:]]) / math.sqrt(runs)
     sure = -scipy.special.stdtrit(max(1, runs - 1), _SURE / (2 * _PIECES))
-    if (np.abs(slopes[1:] - slopes[0]) > drift + sure * noise).any():
+    allowed = drift * min(1, math.log10(times[-1] / times[0]))
+    if (np.abs(slopes[1:] - slopes[0]) > allowed + sure * noise).any():
         local = ", ".join(f"{x:.3g}" for x in slopes[1:])
         return Interval(
             math.nan,

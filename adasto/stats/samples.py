@@ -6,11 +6,11 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from adasto.results.divergence import LOSSES, diverged_by
+from adasto.results.divergence import ENDED_EARLY, LOSSES, diverged_by
 from adasto.results.labels import locate
 from adasto.results.names import PER_RUN
 from adasto.results.result import Result
-from adasto.results.run_axis import run_axis
+from adasto.results.run_axis import diverged_entries, run_axis
 from adasto.results.status import Status
 from adasto.stats.estimate import Estimate, Interval, assembled, tail
 
@@ -59,6 +59,8 @@ class Sample(NamedTuple):
     """What the values are, for an estimate's name."""
     is_boolean: bool = False
     terms: Sequence[np.ndarray] = ()
+    counted: Any = 0
+    """Per row, the diverged runs whose values are already right, and so are not marked."""
 
     def rows(self) -> Iterator[Row]:
         for index in np.ndindex(self.values.shape[:-1]):
@@ -88,7 +90,7 @@ class Sample(NamedTuple):
             confidence=confidence,
             runs=self.values.shape[-1],
             name=f"{name} {self.subject}".strip() + " of the survivors" * survivors,
-            diverged=np.reshape(counts, shape),
+            diverged=np.reshape(counts, shape) + (0 if axis else self.counted),
             simultaneous=simultaneous,
         )
 
@@ -106,27 +108,40 @@ def read(
     axis: int | None = None,
     worst: Worst = None,
     frozen: bool = False,
+    ever: bool = False,
 ) -> Sample:
     """A result's metric, or an array, in which a value that is not finite marks a diverged run."""
     if isinstance(source, Result) and axis is None:
-        return from_metric(source, metric or "loss", step, worst=worst, frozen=frozen)
+        return from_metric(source, metric or "loss", step, worst=worst, frozen=frozen, ever=ever)
     if metric is not None or step is not None or isinstance(source, Result):
         raise TypeError("metric and step go with a result, and axis with an array.")
-    return from_array(source, axis, worst=worst, frozen=frozen)
+    return from_array(source, axis, worst=worst, frozen=frozen, ever=ever)
 
 
 def from_array(
-    array: Any, axis: int | None = None, *, worst: Worst = None, frozen: bool = False
+    array: Any,
+    axis: int | None = None,
+    *,
+    worst: Worst = None,
+    frozen: bool = False,
+    ever: bool = False,
 ) -> Sample:
-    """Runs are on `axis`. By default: an xarray's "run", a result's own axis, or else the last."""
+    """Runs are on `axis`. By default: an xarray's "run", a result's own axis, or else the last.
+
+    With `ever`, every diverged run that the array knows of counts as one, whatever its value.
+    """
     if np.ma.is_masked(array):
         raise ValueError("The sample has masked values. Fill them, or leave their runs out.")
+    if axis is None and "run" in getattr(array, "coords", ()) and "run" not in array.dims:
+        raise ValueError("The selection holds a single run, and a statistic is over runs.")
     if axis is None and "run" in getattr(array, "dims", ()):
-        return _from_xarray(array.transpose(..., "run"), worst, frozen)
+        return _from_xarray(array.transpose(..., "run"), worst, frozen, ever)
     values = _numbers(array)
-    values = np.moveaxis(values, run_axis(array) if axis is None else axis, -1)
-    coords = {f"axis_{k}": np.arange(size) for k, size in enumerate(values.shape[:-1])}
-    return Sample(_marked(values, False, worst), coords, is_boolean=values.dtype == bool)
+    # A loss of +inf shows its side by itself.
+    marked = _marked(values, diverged_entries(array) & (values != np.inf), worst)
+    marked = np.moveaxis(marked, run_axis(array) if axis is None else axis, -1)
+    coords = {f"axis_{k}": np.arange(size) for k, size in enumerate(marked.shape[:-1])}
+    return Sample(marked, coords, is_boolean=values.dtype == bool)
 
 
 def from_metric(
@@ -150,6 +165,8 @@ def from_metric(
         raise ValueError(
             f"The metric {metric!r} is an array per run. Pass result.data[{metric!r}] instead."
         )
+    if np.ndim(step):
+        raise TypeError(f"step must be one checkpoint, or None for all of them, not {step!r}.")
     (chosen,), steps = locate({"step": result.checkpoints}, {} if step is None else {"step": step})
     at, diverged = result.checkpoints[chosen], False
     _require_live(result.status, result.ended_at, at.max(), frozen)
@@ -170,32 +187,44 @@ def last_checkpoint(result: Result) -> int:
     return int(result.checkpoints[-1])
 
 
-def _from_xarray(array: Any, worst: Worst, frozen: bool) -> Sample:
+def _from_xarray(array: Any, worst: Worst, frozen: bool, ever: bool) -> Sample:
     """`result.data` carries each run's status along as coordinates."""
     values, diverged = _numbers(array), False
     coords = {dim: np.array(array[dim].values.tolist()) for dim in array.dims[:-1]}
-    # A comparison keeps the name, and is already right for a loss of +inf.
-    is_settled = array.name in LOSSES and values.dtype == bool
-    is_about_status = array.name in PER_RUN or "flag_meanings" in array.attrs
-    if {"status", "ended_at"} <= set(array.coords) and not is_about_status:
+    sample = Sample(values, coords, is_boolean=values.dtype == bool)
+    if array.name in PER_RUN or "flag_meanings" in array.attrs:  # it is about the status itself
+        return sample
+    if {"status", "ended_at"} <= set(array.coords):
         status, ended_at = array["status"].variable, array["ended_at"].variable
-        step = array["step"].variable if "step" in array.coords else ended_at
-        if "step" in array.coords:
-            _require_live(status, ended_at, step, frozen)
-        if not is_settled and (failed := (status == Status.DIVERGED) & (ended_at <= step)).any():
+        step = array["step"].variable if "step" in array.coords else None
+        _require_live(status, ended_at, step, frozen)
+        failed = (status == Status.DIVERGED) & (ever or step is None or ended_at <= step)
+        if failed.any():
             diverged = failed.set_dims(dict(array.sizes)).transpose(*array.dims).values
-    if values.dtype != bool and array.name in LOSSES and not worst:
+    elif ENDED_EARLY in array["run"].attrs:
+        raise ValueError(
+            "Some of these runs diverged or stopped, and the array no longer says which, as when "
+            "two results or cells are combined. Use stats.compare, or pass .values to take the "
+            "numbers as they are."
+        )
+    if array.name in LOSSES and not worst:
+        if sample.is_boolean and not ever:  # a comparison keeps the name, and is right for +inf
+            return sample._replace(
+                counted=np.count_nonzero(diverged, axis=-1) if np.any(diverged) else 0
+            )
         # Arithmetic may have turned +inf into −inf, which then still shows the side.
         diverged = diverged & np.isfinite(values)
-    return Sample(_marked(values, diverged, worst), coords, is_boolean=values.dtype == bool)
+    return sample._replace(values=_marked(values, diverged, worst))
 
 
 def _require_live(status: Any, ended_at: Any, step: Any, frozen: bool) -> None:
-    if not frozen and ((status != Status.DIVERGED) & (ended_at < step)).any():
+    """`step` is None where it is not known."""
+    stopped = (status == Status.STOPPED) if step is None else (ended_at < step)
+    if not frozen and ((status != Status.DIVERGED) & stopped).any():
         raise ValueError(
-            f"Some runs stopped before step {int(step.max()):,}, and their records stand still "
-            "from then on. Run without `stop`, choose an earlier step, or pass frozen=True to use "
-            "the values at which they stopped."
+            "Some runs stopped early, and their records stand still from then on. Run without "
+            "`stop`, choose an earlier step, or pass frozen=True to use the values at which they "
+            "stopped."
         )
 
 

@@ -15,6 +15,8 @@ from adasto.stats.estimate import Estimate, Interval, assembled, tail
 from adasto.stats.samples import Row, from_array, read
 
 _FEWEST_EXTREMES = 10
+_FAR_FROM_ZERO = 4
+"""Interquartile ranges beyond which values are taken to have a constant added."""
 _MOST_COORDINATES = 512
 
 
@@ -24,7 +26,7 @@ def tail_index(
     *,
     step: Any = None,
     top: int | None = None,
-    center: float = 0,
+    center: float | None = None,
     confidence: float = 0.95,
     survivors: bool = False,
     frozen: bool = False,
@@ -37,17 +39,16 @@ def tail_index(
 
     Args:
         top: the number of extreme runs to use. By default 0.7·√runs.
-        center: what distances are measured from, such as the lowest loss.
+        center: what distances are measured from, such as the lowest loss. By default the
+            interval holds both the estimate from 0 and that from the median.
         source, metric, step, confidence, survivors, frozen, axis: as in `mean`.
     """
-    sample, center = (
-        read(source, metric, step, axis=axis, frozen=frozen),
-        real_number("center", center),
-    )
+    sample = read(source, metric, step, axis=axis, frozen=frozen)
+    center = None if center is None else real_number("center", center)
     if top is not None:
         top = whole_number("top", top, most=sample.values.shape[-1] - 1)
 
-    def hill(row: Row, miss: float) -> list[Interval]:
+    def hill(row: Row, miss: float, center: float) -> list[Interval]:
         sizes = np.abs(row.values.astype(float) - center)
         count = top or math.ceil(0.7 * math.sqrt(len(sizes)))
         if not 0 < count < len(sizes):
@@ -66,7 +67,18 @@ def tail_index(
         note = "the tail is no power law" * bool(abs(math.log(dispersion or 1)) > 6 / count**0.5)
         return [Interval(index, index * low / size, index * high / size, note)]
 
-    return sample.estimate("tail index", hill, confidence, survivors=survivors)
+    def from_either(row: Row, miss: float) -> list[Interval]:
+        if center is not None or not len(row.values):
+            return hill(row, miss, center or 0)
+        first, median, third = np.quantile(row.values.astype(float), [0.25, 0.5, 0.75])
+        (plain,), (shifted,) = hill(row, miss, 0), hill(row, miss, median)
+        chosen = shifted if abs(median) > _FAR_FROM_ZERO * (third - first) else plain
+        if plain.low <= shifted.value <= plain.high:
+            return [chosen]
+        ends = min(plain.low, shifted.low), max(plain.high, shifted.high)
+        return [Interval(chosen.value, *ends, chosen.note or "it depends on `center`: give one")]
+
+    return sample.estimate("tail index", from_either, confidence, survivors=survivors)
 
 
 def covariance(

@@ -40,8 +40,9 @@ def assert_probability(
     Args:
         event: one boolean per run, or an estimate of a probability, as from `tail_probability`.
         at_least, at_most: the range. Give one or both.
-        result: where an array of booleans came from. Its diverged runs then count against the
-            claim, cells are named, and the replay is spelled out.
+        result: where the booleans came from, so that cells are named and the replay is spelled
+            out. Diverged runs count against the claim, and an array from outside `result.data`
+            needs this to know them.
         error_rate: the most often that a false claim passes.
         frozen: as in `stats.mean`.
     """
@@ -49,18 +50,18 @@ def assert_probability(
     claim = Claim(at_least, at_most, error_rate)
     if isinstance(event, stats.Estimate):
         return claim.judge(_at_confidence(event, claim), None, None)
-    estimate = stats.probability(event, claim.confidence, frozen=frozen)
-    sample = from_array(event, frozen=frozen)
+    stats.probability(event, frozen=frozen)  # refuses what is no event
+    sample = from_array(event, frozen=frozen, ever=True)
     if result is not None:
         if sample.values.shape != result.status.shape:
             raise ValueError(
                 f"event has shape {sample.values.shape}, and the runs {result.status.shape}."
             )
         diverged = result.status == Status.DIVERGED
-        # An xarray knows of its diverged runs, and the event may be divergence itself.
-        if not hasattr(event, "dims") and (sample.values != diverged).any() and diverged.any():
+        if diverged.any() and (sample.values != diverged).any():  # unless the event is divergence
             sample = sample._replace(values=np.where(diverged, np.nan, sample.values))
-        estimate = probability_of(sample._replace(coords=result.grid), claim.confidence)
+        sample = sample._replace(coords=result.grid)
+    estimate = probability_of(sample, claim.confidence)
     return claim.judge(estimate, result, lambda cell: np.nan_to_num(sample.values[cell]) != 0)
 
 
@@ -154,10 +155,12 @@ def assert_mean(
         at = last_checkpoint(result) if step is None else step
         sample = from_metric(result, metric or "loss", at, worst=worst, frozen=frozen, ever=True)
     else:
-        sample = read(source, metric, step, axis=axis, worst=worst, frozen=frozen)
+        sample = read(source, metric, step, axis=axis, worst=worst, frozen=frozen, ever=True)
     estimate = sample.estimate(
         "mean", mean_rule(sample.is_boolean, bounds, method), claim.confidence
     )
+    if bounds is None and method != "student" and not sample.is_boolean:
+        estimate = claim.if_ample(estimate)
     return claim.judge(
         estimate, result, lambda cell: sample.values[cell], tolerate_divergence=bounds is not None
     )
@@ -186,16 +189,14 @@ def assert_lower(
     claim = Claim(None, 0 - by, error_rate)
     found = stats.compare(first, second, metric, confidence=claim.confidence, **how)
     both, _ = paired([first, second], metric, found.basis.step, None, True, True)
-    named, bounded = (
-        first if first.grid or not second.grid else second,
-        how.get("bounds") is not None,
-    )
+    bounded = how.get("bounds") is not None
+    is_exact = bounded or how.get("method") == "student" or both[0].is_boolean
+    estimate = found.difference if is_exact else claim.if_ample(found.difference)
+    # The one to replay from has the grid, if only one has, and else the diverged runs.
+    named = max((first, second), key=lambda x: (bool(x.grid), (x.status == Status.DIVERGED).any()))
     try:
         return claim.judge(
-            found.difference,
-            named,
-            lambda cell: gaps(*both).values[cell],
-            tolerate_divergence=bounded,
+            estimate, named, lambda cell: gaps(*both).values[cell], tolerate_divergence=bounded
         )
     except AssertionError as failure:
         means = (stats.mean(x, metric, step=found.basis.step, frozen=True) for x in (first, second))
@@ -219,6 +220,6 @@ def assert_rate(
     """
     __tracebackhide__ = True
     claim = Claim(at_least, at_most, error_rate)
-    estimate = stats.rate(result, metric, confidence=claim.confidence, **fit)
+    estimate = claim.if_ample(stats.rate(result, metric, confidence=claim.confidence, **fit))
     last = result.metrics[metric][..., -1]
     return claim.judge(estimate, result, lambda cell: last[cell], tolerate_divergence=False)

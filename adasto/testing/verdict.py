@@ -12,6 +12,9 @@ from adasto.results.labels import cell_label
 from adasto.results.result import Result
 from adasto.results.status import Status
 from adasto.stats.estimate import Estimate
+from adasto.stats.means import RUNS_IF_SKEWED
+
+_BAD_SEEDS = 0.01
 
 
 @dataclasses.dataclass(frozen=True)
@@ -42,6 +45,15 @@ class Claim:
     def confidence(self) -> float:
         """A false claim is false on one side, so each side may have the whole error rate."""
         return 1 - 2 * self.error_rate
+
+    def if_ample(self, estimate: Estimate) -> Estimate:
+        """A mean without its bounds, unless one bad seed in a hundred would have shown."""
+        needed = math.ceil(math.log(self.error_rate) / math.log1p(-_BAD_SEEDS))
+        if estimate.runs >= needed:
+            return estimate
+        advice = f"too few runs: {max(needed, RUNS_IF_SKEWED):,} would do"
+        why = np.where(np.isnan(estimate.value), estimate.note, advice)
+        return dataclasses.replace(estimate, low=-math.inf, high=math.inf, note=why)
 
     def judge(
         self,

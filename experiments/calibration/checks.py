@@ -34,7 +34,7 @@ type Check = Callable[[Law, np.random.Generator, int, int], Trial | None]
 
 
 def _judged(estimate: Callable[..., Any], truth: Any, margin: float | None = None) -> Trial:
-    """An assertion passes just when its interval at the stricter confidence is within the claim."""
+    """An assertion passes only if its interval at the stricter confidence is within the claim."""
     usual, strict = estimate(confidence=0.95), estimate(confidence=_STRICT)
     return Trial(
         ~((usual.low <= truth) & (truth <= usual.high)),

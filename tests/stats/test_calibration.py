@@ -35,7 +35,8 @@ def test_refusing_is_no_way_out():
         assert faults(checks.mean, law, 60, [10_000]) == [], law
     normal = checks.mean(populations()["normal"], np.random.default_rng(0), 500, 200)
     assert np.mean(normal.width <= 1.5) >= 0.95
-    assert normal.passed_true.mean() > 0.2
+    ample = checks.mean(populations()["normal"], np.random.default_rng(0), 100, 1000)
+    assert ample.passed_true.all()
 
 
 @pytest.mark.slow

@@ -95,6 +95,16 @@ def test_diverging_after_the_last_checkpoint_fails_assertions():
     for check in (testing.assert_mean, testing.assert_rate):
         with pytest.raises(AssertionError, match="Every run diverged"):
             check(result, at_most=1)
+    last = result.data["loss"].sel(step=100)
+    calm = simulate(noisy_bowl(1), optax.sgd(0.5), steps=120, runs=1000, record=Record(at=[100]))
+    for check in (
+        lambda: testing.assert_mean(last, at_most=1),
+        lambda: testing.assert_probability(last > 1, at_most=0.5),
+        lambda: testing.assert_lower(result, calm, step=100),
+    ):
+        with pytest.raises(AssertionError, match="Every run diverged"):
+            check()
+    assert stats.compare_all({"late": result, "calm": calm}, step=100).better == [("calm", "late")]
 
 
 def test_stopped_runs_are_used_only_by_name():
@@ -105,6 +115,7 @@ def test_stopped_runs_are_used_only_by_name():
         functools.partial(stats.mean, result, step=50),
         functools.partial(stats.quantile, result),
         functools.partial(stats.mean, last),
+        functools.partial(stats.mean, result.data["loss"].mean("step")),
         functools.partial(stats.probability, last > 1),
         functools.partial(stats.compare, result, result),
         functools.partial(stats.covariance, result),
@@ -122,6 +133,7 @@ def test_plots_mark_it():
     (crosses,) = (each for each in ax.collections if each.get_gid() == "runs diverged")
     assert crosses.get_offsets()[:, 0].tolist() == [0.1, 0.5]
     assert ax.get_xlim()[1] > 0.5
+    assert any(each.get_offsets()[0, 0] == 0.01 for each in ax.collections)
 
 
 def test_running_until_gives_up_on_a_mean_that_is_lost():
@@ -130,3 +142,16 @@ def test_running_until_gives_up_on_a_mean_that_is_lost():
 
     found = adasto.simulate_until(QUARTIC, optax.sgd(0.5), mean, width=1, steps=50)
     assert (found.reached, found.estimate.runs) == (False, 1024)
+
+
+def test_arithmetic_on_the_data_hides_no_divergence():
+    wild, calm = (rates().cell(rate=x).data for x in (0.5, 0.01))
+    rises = wild["loss"].diff("step").sel(step=200) > 0
+    assert stats.probability(rises).diverged > 400
+    with pytest.raises(AssertionError):
+        testing.assert_probability(rises, at_most=0.1)
+    with pytest.raises(ValueError, match="no longer says which"):
+        stats.mean(wild["near"] - calm["near"])
+    near = rates().cell(rate=0.5).metrics["near"]
+    assert np.isnan(stats.mean(near).value[-1])
+    assert stats.mean(near).diverged[-1] > 400

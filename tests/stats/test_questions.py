@@ -36,8 +36,12 @@ def test_a_results_arrays_are_averaged_over_runs():
     assert stats.probability(params**2 > 1).value.shape == (2,)
     assert stats.mean({"w": params})["w"].runs == stats.mean([params, params])[1].runs == 4000
     assert stats.mean(params[:, 0].reshape(40, 100)).runs == 100
+    assert stats.mean(params[:500, :1]).runs == 500
+    assert stats.mean(params[params[:, 0] > 0]).value.shape == (2,)
     with pytest.raises(ValueError, match="axis="):
-        stats.mean(params[params[:, 0] > 0])
+        stats.mean(params[:500].T)
+    with pytest.raises(ValueError, match="single run"):
+        stats.mean(walk().data["x"].isel(run=0))
     assert type(params.sum()) is np.float32
     assert repr(params[:2]).startswith("array(")
 
@@ -141,7 +145,7 @@ def test_compare_says_what_it_compares(tmp_path):
     with jax.enable_x64(True):
         stats.compare(usual, study(dtype=np.float64))
     usual.save(tmp_path / "usual.nc")
-    for other in (study(data=data[::-1] + 1), study(centre=1.0)):
+    for other in (study(data=data[::-1] + 1), study(centre=1.0), study(data=data * [1, 2])):
         with pytest.raises(ValueError, match="different problems"):
             stats.compare(adasto.load(tmp_path / "usual.nc"), other)
         stats.compare(usual, other, unlike_problems=True)
@@ -204,3 +208,37 @@ def test_the_default_radius_suits_the_problem():
     problem = adasto.datasets.low_rank()
     result = simulate(problem, optax.adam(0.01), steps=3000, runs=100, record=None)
     assert stats.destinations(result, problem).sel(destination="minimum {1, 2}").value > 0.9
+
+
+def test_assertions_wait_for_one_bad_seed_in_a_hundred():
+    with pytest.raises(AssertionError, match="800 would do"):
+        testing.assert_mean(RNG().normal(size=300), at_most=9)
+    testing.assert_mean(RNG().normal(size=700), at_most=0.3)
+
+
+def test_events_recorded_as_numbers_get_an_exact_interval():
+    events = np.arange(2000) < 8
+    assert stats.mean(1.0 * events).high == stats.probability(events).high
+    assert stats.mean(np.zeros(1000)).high > 0.003
+    assert stats.mean(np.float32([1.1, 0.3]), bounds=(0, 1.1)).high <= 1.1
+
+
+def test_a_tail_index_allows_for_an_added_constant():
+    values = scipy.stats.t(3).rvs((100, 10_000), random_state=0)
+    for shift in (3, 1000):
+        found = stats.tail_index(values + shift)
+        assert np.mean((found.low < 3) & (found.high > 3)) > 0.8
+    assert np.median(found.value) == pytest.approx(3, abs=0.3)
+
+
+def test_a_short_window_or_a_slow_exponential_is_no_power_law():
+    result = simulate(landscapes.quadratic(noise=None), optax.sgd(0.0002), steps=1000, runs=2)
+    for between in (None, (500, None)):
+        assert "no power law" in stats.rate(result, between=between).note
+
+
+def test_the_order_of_operands_tells_problems_apart():
+    losses = (lambda x: jnp.sum(1 - x**2)), (lambda x: jnp.sum(x**2 - 1))
+    results = [simulate(Problem(f, np.ones(2)), optax.sgd(0.1), steps=1, runs=2) for f in losses]
+    with pytest.raises(ValueError, match="different problems"):
+        stats.compare(*results)
