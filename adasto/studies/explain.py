@@ -6,7 +6,7 @@ from typing import Any
 import jax
 
 from adasto.engine.backends.choice import backend_for
-from adasto.engine.backends.protocol import Request
+from adasto.engine.backends.protocol import Horizon, Request
 from adasto.engine.host.execution import Execution, usual_jax
 from adasto.engine.step.record import Metric, Record
 from adasto.problems.problem import Problem
@@ -79,7 +79,7 @@ def explain(
     study = Study.of(steps, runs, seed, record, execution)
     program = one_cell(problem, optimizer, study.steps, stop, record).parts[0].program
     hardware, _ = execution.placement()
-    backend = backend_for(program, hardware, execution.plan, study.steps)
+    backend = backend_for(program, hardware, execution.plan, Horizon.of(study.marks))
     request = Request(1, study.planned_runs, program.has_stop)
     kernel = backend.kernel(request, lambda jobs: [job() for job in jobs])
     explanation = Explanation(

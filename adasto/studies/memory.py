@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from adasto.engine.backends.choice import backend_for
-from adasto.engine.backends.protocol import Request, even_share
+from adasto.engine.backends.protocol import Horizon, Request, even_share
 from adasto.engine.host.ensemble import bytes_per_run
 from adasto.engine.host.execution import Execution
 from adasto.engine.host.limits import available_bytes
@@ -31,7 +31,7 @@ def needs(
         state, record = bytes_per_run(program, checkpoints)
         states.append(cells * runs * state)
         records.append(cells * (runs * (record + 32) + 8 * checkpoints) + 32 * checkpoints)
-        backend = backend_for(program, hardware, execution.plan, int(marks[-1]))
+        backend = backend_for(program, hardware, execution.plan, Horizon.of(marks))
         tiles.append(backend.working_bytes(Request(cells, planned_runs, program.has_stop)))
     on_host = hardware.threads * len(hardware.devices) * (hardware.devices[0].platform == "cpu")
     # Parts are joined at the end, and a snapshot or another process's share is read whole.

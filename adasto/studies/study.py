@@ -10,6 +10,7 @@ import numpy as np
 from adasto.arguments import whole_number
 from adasto.engine.backends.choice import backend_for
 from adasto.engine.backends.once import Mapper
+from adasto.engine.backends.protocol import Horizon
 from adasto.engine.host import snapshot
 from adasto.engine.host.driver import Driver
 from adasto.engine.host.ensemble import Ensemble
@@ -108,7 +109,7 @@ class Study:
         sizes = Mapper("batch sizes", lambda *args: schedule(*args)[0], part, hardware.devices[0])
         indices = np.arange(self.runs.start, self.runs.stop, dtype=np.int32)
         return Driver(
-            backend_for(program, hardware, self.execution.plan, self.steps),
+            backend_for(program, hardware, self.execution.plan, Horizon.of(self.marks)),
             Ensemble.empty(part, indices, len(self.marks)),
             Pacing.of(program, len(part.places), sizes, self.steps, self.marks),
             seed_words(self.seed),

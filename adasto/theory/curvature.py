@@ -68,7 +68,11 @@ def _by_newton(objective: FlatObjective) -> np.ndarray:
         hessian = _operator(lambda v, x=x: times(x, v), x.size)
         # With a unit right-hand side, MINRES's own tests for stopping do not depend on the scale.
         moved = (
-            x - size * scipy.sparse.linalg.minres(hessian, slope / size, rtol=1e-10, maxiter=200)[0]
+            x
+            - size
+            * scipy.sparse.linalg.minres(hessian, np.divide(slope, size), rtol=1e-10, maxiter=200)[
+                0
+            ]
         )
         if not np.linalg.norm(gradient(moved)) < size:
             break

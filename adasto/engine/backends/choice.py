@@ -1,30 +1,36 @@
 """Which back end runs a program."""
 
 import dataclasses
+import math
 import warnings
 from typing import Literal
 
 from adasto.engine.backends.plain import PlainBackend
-from adasto.engine.backends.protocol import Backend, Background, Hardware, Kernel, Request
+from adasto.engine.backends.protocol import Backend, Background, Hardware, Horizon, Kernel, Request
 from adasto.engine.backends.tuned.backend import TunedBackend, foreign_primitives
 from adasto.engine.tracing.program import Program
+
+_CALLBACKS = frozenset({"pure_callback", "io_callback", "debug_callback", "debug_print"})
 
 
 def backend_for(
     program: Program,
     hardware: Hardware,
     plan: Literal["cpu", "accelerator", "plain"] | None,
-    steps: int,
+    horizon: Horizon,
 ) -> Backend:
     if plan == "plain":
         return PlainBackend(program, hardware, 'plan="plain" was asked for')
     if foreign := foreign_primitives(program):
         reason = f"the code uses {', '.join(foreign)}, which only jax.vmap can batch"
         return PlainBackend(program, hardware, reason)
-    if plan:
-        return TunedBackend(program, hardware, for_cpu=plan == "cpu")
-    on_cpu = hardware.devices[0].platform == "cpu"
-    return _TunedOrPlain(TunedBackend(program, hardware, on_cpu, steps))
+    for_cpu = plan == "cpu" if plan else hardware.devices[0].platform == "cpu"
+    if not for_cpu and program.primitives & _CALLBACKS:
+        reason = "the code calls back into Python, which must see no step beyond a run's last"
+        return PlainBackend(program, hardware, reason)
+    if plan:  # asked for by name, it is used however short the study is
+        return TunedBackend(program, hardware, for_cpu, horizon._replace(steps=math.inf))
+    return _TunedOrPlain(TunedBackend(program, hardware, for_cpu, horizon))
 
 
 @dataclasses.dataclass

@@ -59,6 +59,18 @@ class Request(NamedTuple):
     afterwards that a run diverged, and the host then repeats that run guarded."""
 
 
+class Horizon(NamedTuple):
+    """How long a study is, which decides what is worth compiling."""
+
+    steps: float
+    spacing: int
+    """The mean number of steps from one checkpoint to the next."""
+
+    @classmethod
+    def of(cls, marks: np.ndarray) -> Horizon:
+        return cls(int(marks[-1]), max(1, int(marks[-1]) // len(marks)))
+
+
 class BlockShape(NamedTuple):
     """A *block* is what one call takes, and a *tile* the runs that take their steps together."""
 

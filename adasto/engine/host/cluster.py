@@ -15,6 +15,7 @@ from jax.experimental import multihost_utils
 
 _MESSAGE_BYTES = 2**24
 """What all processes together send at once, so that memory does not grow with their number."""
+_MEETINGS = itertools.count()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -28,6 +29,15 @@ class Cluster:
         """The runs of a process."""
         index, size = self.index if index is None else index, math.ceil(runs / self.count)
         return slice(min(runs, index * size), min(runs, (index + 1) * size))
+
+    @property
+    def hears_sigterm(self) -> bool:
+        """Whether `jax.distributed` does, from the moment that it was initialized."""
+        return self.count > 1 and jax.config.jax_enable_preemption_service  # pyright: ignore
+
+    def is_preempted(self) -> bool:
+        """True in all processes at one call, soon after any of them has had SIGTERM."""
+        return self.hears_sigterm and multihost_utils.reached_preemption_sync_point(next(_MEETINGS))
 
     def gather(self, value: Any) -> list[Any]:
         """Each process's value, which JSON must be able to hold. It waits for late processes."""

@@ -26,6 +26,10 @@ class Session:
 
     def __init__(self, execution: Execution, runs: int, identity: Callable[[], Identity]) -> None:
         self.hardware, self.cluster = execution.placement()
+        if self.hardware.is_compile_only:
+            raise ValueError(
+                "Compile-only devices cannot run a study. Pass them to adasto.explain."
+            )
         wanted = execution.progress if self.cluster.index == 0 else False
         self.workers = Workers(Progress(runs / self.cluster.count, wanted))
         self._check_code, self._snapshot = execution.check_snapshot, None
@@ -61,6 +65,7 @@ class Session:
             if self.cluster.on_first(read):
                 self.cluster.broadcast(list(contents()[1].values()))
             self._contents = contents
+        if self._pauses and not self.cluster.hears_sigterm:
             self._take_sigterm()
         self._next_save = time.monotonic() + _PAUSE_SECONDS
 
@@ -76,7 +81,8 @@ class Session:
             return busy
         due = self._snapshot is not None and time.monotonic() >= self._next_save
         busies, dues, signals = zip(
-            *self.cluster.gather([busy, due, self._was_terminated]), strict=True
+            *self.cluster.gather([busy, due, self._was_terminated or self.cluster.is_preempted()]),
+            strict=True,
         )
         busy, due, began = any(busies), dues[0] or any(signals), time.monotonic()
         if due or not busy:

@@ -67,6 +67,19 @@ OPERATIONS = {
     "branches": lambda a, x: jax.lax.cond(x[0, 0] > 0, jnp.sin, jax.jit(jax.nn.relu), x),
     "made ahead": lambda a, x: x * jnp.sort(a) + jnp.cumsum(2 * a, 1) + jnp.arange(3)[None],
     "a gradient": lambda a, x: jax.grad(lambda x: jax.nn.logsumexp(x[0] * x[1, 2]) ** 2)(x),
+    "indices": lambda a, x: x.at[0, 1].set(x[1, 2]).at[:, np.array([2, 2])].add(x[:, :2] * a[0, 0]),
+    "chosen ahead": lambda a, x: x[a.argmax(0)[:2]] * jnp.take(x[0], a.argmin() + 9, fill_value=2),
+    "their gradient": lambda a, x: jax.grad(lambda x: x[0, np.array([2, 0, 2])] @ x[1])(x),
+    "running sums": lambda a, x: (
+        jax.lax.cumsum(x, 1, reverse=True) + jnp.tile(jnp.cumsum(x[0]), (2, 1))
+    ),
+    "a diagonal": lambda a, x: x * jnp.trace(jnp.diag(x[0]) @ x.T @ x),
+    "16 bits": lambda a, x: (
+        ((300 * x).astype("f2") @ (300 * jnp.stack([x[1, 1], -x[1, 0], 0])).astype("f2")).astype(
+            "f"
+        )[1]
+        + x
+    ),
     "no state": lambda a, x: a,
 }
 
@@ -75,7 +88,7 @@ OPERATIONS = {
 def test_written_out_operations_equal_jaxs(name):
     a, x = np.random.default_rng(1).normal(size=(2, 2, 3)).astype("f")
     function = OPERATIONS[name]
-    recurrence = written_out(lambda a, x: [function(a, *x)], *types_of((a, [x])), most=1000)
+    recurrence = written_out(lambda a, x: [function(a, *x)], *types_of((a, [x])), most=2000)
 
     @jax.jit
     def by_numbers(a, x):
@@ -196,6 +209,24 @@ def test_a_million_runs_send_back_only_what_they_recorded(calls):
     problem = Problem(jnp.square, 1.0)
     simulate(problem, optax.sgd(0.1), steps=2, runs=2**20, execution=ACCELERATOR)
     assert all(x.shape[2] <= max(1, recorded) for *_, recorded, values in calls for x in values)
+
+
+def test_a_callback_sees_no_step_beyond_the_last():
+    rates = np.full(10, 0.01, "f")
+
+    def schedule(count):
+        like = jax.ShapeDtypeStruct((), "f")
+        return jax.pure_callback(
+            lambda n: rates[np.asarray(n)], like, count, vmap_method="expand_dims"
+        )
+
+    result = simulate(noisy_bowl(), optax.sgd(schedule), steps=10, runs=4, execution=ACCELERATOR)
+    assert (result.status == Status.COMPLETED).all()
+
+
+def test_dense_checkpoints_shorten_the_turns():
+    job = {"steps": 5000, "runs": 1, "record": Record(at=range(5000)), "execution": ACCELERATOR}
+    assert explain(noisy_bowl(), optax.sgd(0.1), **job).steps_per_look <= 16
 
 
 def test_explain_says_why_the_plain_back_end_runs(compilations):

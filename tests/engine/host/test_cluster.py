@@ -212,3 +212,17 @@ def test_batches_cover_arrays_once():
         for view in batch:
             view += 1
     assert all((x == 1).all() for x in arrays)
+
+
+def test_a_sigterm_from_before_the_study_ends_it_even_without_a_snapshot():
+    code = """
+    import adasto, optax, os, signal
+    from adasto.engine.host import session
+    session._PAUSE_SECONDS = 0.2
+    if jax.process_index():
+        os.kill(os.getpid(), signal.SIGTERM)
+    adasto.simulate(adasto.landscapes.well(), optax.sgd(0.01), steps=1e9, runs=64, record=None)
+    """
+    for process in joined_processes(code):
+        errors = process.communicate(timeout=60)[1]
+        assert process.returncode == 143, errors

@@ -11,7 +11,7 @@ import pytest
 import adasto
 from adasto import Execution, Record, Status, datasets, landscapes, noise
 from adasto.engine.backends import compiled
-from adasto.engine.backends.protocol import Request
+from adasto.engine.backends.protocol import Horizon, Request
 from adasto.engine.backends.tuned.accelerator.plan import accelerator_plan
 from adasto.engine.backends.tuned.kernel import TunedFunctions
 from adasto.studies.grid import one_cell
@@ -65,7 +65,9 @@ def lowered(problem, optimizer, stop, platform):
     hardware, _ = Execution(plan="accelerator", devices=jax.devices("cpu")[0]).placement()
     card = SimpleNamespace(platform=platform)
     request = Request(1, 4096, bool(stop))
-    plan = accelerator_plan(program, hardware._replace(devices=(card,)), request, hardware.room)
+    plan = accelerator_plan(
+        program, hardware._replace(devices=(card,)), request, hardware.room, Horizon(10**5, 10**5)
+    )
     mesh = jax.sharding.Mesh(hardware.devices, "run")
     for function, args, _ in compiled.jitted(TunedFunctions(program, plan), mesh):
         yield jax.export.export(function, platforms=[platform])(*args).mlir_module()

@@ -8,7 +8,7 @@ import jax.extend.core.primitives
 from jax.extend import core
 
 from adasto.engine.backends.compiled import fitting_kernel
-from adasto.engine.backends.protocol import Background, Hardware, Kernel, Request
+from adasto.engine.backends.protocol import Background, Hardware, Horizon, Kernel, Request
 from adasto.engine.backends.tuned import tuning
 from adasto.engine.backends.tuned.accelerator.plan import accelerator_plan, fusion
 from adasto.engine.backends.tuned.kernel import TunedFunctions
@@ -29,8 +29,7 @@ class TunedBackend:
     hardware: Hardware
     for_cpu: bool
     """Which kind of device the blocks are shaped for. Either plan runs on any."""
-    horizon: int | None = None
-    """The study's steps, if they are to decide what is worth compiling."""
+    horizon: Horizon
 
     def working_bytes(self, request: Request) -> int:
         plan = self._plan(request, self.hardware.room)

@@ -95,7 +95,7 @@ class FusedStep:
                 state = recurrence.step(state, numbers)
             leaves = iter(state)
             return [
-                x for each in held for x in each.packed(list(itertools.islice(leaves, each.count)))
+                x for each in held for x in each.packed(list(itertools.islice(leaves, each.rows)))
             ]
 
         state = [row for each in held for row in jnp.unstack(each.array)]

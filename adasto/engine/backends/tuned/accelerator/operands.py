@@ -18,7 +18,7 @@ from adasto.engine.backends.tuned.batching.layout import stored
 class Rows(NamedTuple):
     array: jax.Array
     """Over (..., place, lane). With fewer places than rows, the later rows are imaginary parts."""
-    count: int
+    rows: int
 
     @classmethod
     def of(cls, array: jax.Array, store: bool) -> Rows:
@@ -39,16 +39,17 @@ class Rows(NamedTuple):
 
     def number(self, entry: jax.Array, row: int) -> jax.Array:
         """A row, from the entry at its place."""
-        if self._places == self.count:
+        if self._places == self.rows:
             return entry
         return lax.real(entry) if row < self._places else lax.imag(entry)
 
     def unpacked(self, entries: Sequence[jax.Array]) -> list[jax.Array]:
-        return [self.number(entries[self.place(row)], row) for row in range(self.count)]
+        return [self.number(entries[self.place(row)], row) for row in range(self.rows)]
 
-    def packed(self, rows: list[jax.Array]) -> list[jax.Array]:
-        if self._places == self.count:
-            return rows
+    def packed(self, numbers: list[jax.Array]) -> list[jax.Array]:
+        if self._places == self.rows:
+            return numbers
         return [
-            lax.complex(rows[k], rows[(k + self._places) % self.count]) for k in range(self._places)
+            lax.complex(numbers[k], numbers[(k + self._places) % self.rows])
+            for k in range(self._places)
         ]

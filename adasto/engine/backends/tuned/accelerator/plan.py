@@ -2,7 +2,7 @@
 
 import math
 
-from adasto.engine.backends.protocol import BlockShape, Hardware, Request, even_share
+from adasto.engine.backends.protocol import BlockShape, Hardware, Horizon, Request, even_share
 from adasto.engine.backends.tuned.accelerator import tuning
 from adasto.engine.backends.tuned.accelerator.fused import FusedStep, fused_step
 from adasto.engine.backends.tuned.batching.layout import Layout
@@ -12,26 +12,23 @@ from adasto.pytrees import tree_bytes
 
 
 def fusion(
-    program: Program, hardware: Hardware, guarded: bool, horizon: int | None
+    program: Program, hardware: Hardware, guarded: bool, horizon: Horizon
 ) -> FusedStep | str:
     """The step for one kernel, or the reason why steps are launched one by one."""
     if hardware.devices[0].platform == "tpu":
         return "only XLA's GPU and CPU compilers are known to take them in order"
     too_short = "the study is too short to win back the time that it takes to compile"
-    if horizon is not None and horizon < tuning.SHORT_STUDY:
+    if horizon.steps < tuning.SHORT_STUDY:
         return too_short
     step = fused_step(program, guarded)
     is_slow = isinstance(step, FusedStep) and len(step.recurrence.inputs) > tuning.QUICK_OPERANDS
-    return too_short if is_slow and not _is_long(horizon) else step
+    return too_short if is_slow and horizon.steps < tuning.LONG_STUDY else step
 
 
 def accelerator_plan(
-    program: Program, hardware: Hardware, request: Request, room: int, horizon: int | None = None
+    program: Program, hardware: Hardware, request: Request, room: int, horizon: Horizon
 ) -> Plan:
-    """Tiles that fill the device, within about `room` bytes by our own estimate.
-
-    Without a `horizon`, it is the plan of a long study.
-    """
+    """Tiles that fill the device, within about `room` bytes by our own estimate."""
     guarded, runs = request.guarded, hardware.share(request.runs)
     step, cost = fusion(program, hardware, guarded, horizon), program.step.cost
     fused = step if isinstance(step, FusedStep) else None
@@ -44,16 +41,22 @@ def accelerator_plan(
     held = 2 * tree_bytes(program.types) + 2 * slots * tree_bytes(program.columns)
     tiles = max(1, min(math.ceil(runs / width), room // (lanes * held)))
 
-    unfused = tuning.LONG_TURN if _is_long(horizon) else tuning.SHORT_TURN
-    turn = max(2, _power_below(tuning.TURN_WORK // (lanes * cost.work)))
-    turn = min(turn, tuning.FUSED_TURN if fused else unfused)
+    spacing = 4 ** ((horizon.spacing.bit_length() - 1) // 2)  # in few sizes, as each is compiled
+    turn = (
+        min(tuning.FUSED_TURN, tuning.FUSED_WASTE * spacing) if fused else min(tuning.TURN, spacing)
+    )
+    turn = max(2, min(turn, _power_below(tuning.TURN_WORK // (lanes * cost.work))))
     # What a fused step makes ahead may depend on the cell's settings.
     made = max(1, width * tree_bytes(program.drawn), lanes * fused.bytes_ahead if fused else 0)
     ahead = min(turn, max(2, _power_below(min(room, tuning.CHUNK_BYTES) // made)))
     if fused:
         unroll = min(8, _power_below(tuning.TURN_OPERATIONS // len(fused.recurrence.nodes)))
     else:
-        unroll = tuning.BATCHED_UNROLL if _is_long(horizon) and turn == unfused else 1
+        unroll = (
+            tuning.BATCHED_UNROLL
+            if horizon.steps >= tuning.LONG_STUDY and turn == tuning.TURN
+            else 1
+        )
     return Plan(
         BlockShape(cells, width, tiles, len(hardware.devices), slots),
         Layout(width, fused is not None or has_runs_last(program), on_cpu=False),
@@ -63,10 +66,6 @@ def accelerator_plan(
         turn // ahead,
         fused,
     )
-
-
-def _is_long(horizon: int | None) -> bool:
-    return horizon is None or horizon >= tuning.LONG_STUDY
 
 
 def _rounded_up(runs: int, is_free: bool) -> int:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import itertools
 import math
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple, cast
@@ -12,10 +13,10 @@ import numpy as np
 from jax import lax
 from jax.extend import core
 
+from adasto.engine.backends.tuned.accelerator.straight import straightened
 from adasto.engine.backends.tuned.batching import rules
-from adasto.engine.backends.tuned.batching.interpreter import walk
 from adasto.engine.backends.tuned.batching.sums import REDUCTIONS
-from adasto.jaxprs.traced import CALLS, Traced, trace, without_dead_code
+from adasto.jaxprs.traced import Traced, trace, without_dead_code
 
 _CHEAP = frozenset(
     "add and convert_element_type eq ge gt le lt mul ne neg not or select_n sub".split()  # noqa: SIM905
@@ -61,7 +62,7 @@ def written_out(
 ) -> Recurrence:
     """Raises `NotScalar` if some operation has no rule, or there would be over `most` nodes."""
     nested = trace(function, given, state)
-    flat = trace(lambda *args: _inline(nested.jaxpr, jax.tree.leaves(args)), given, state)
+    flat = trace(lambda *args: straightened(nested.jaxpr, jax.tree.leaves(args)), given, state)
     jaxpr, graph = without_dead_code(flat)[0].jaxpr, _Graph(most)
     fixed = len(jaxpr.invars) - len(state)
     varying = {x: graph.fresh(x) for x in jaxpr.invars[fixed:]}
@@ -81,6 +82,8 @@ def written_out(
     loaded: dict[Any, np.ndarray] = {}
     early = []
     for equation in jaxpr.eqns:
+        if equation.effects:
+            raise NotScalar(f"its {equation.primitive.name} has side effects")
         if any(isinstance(x, core.Var) and x in varying for x in equation.invars):
             results = dict(zip(equation.outvars, graph.apply(equation, read), strict=True))
             varying |= results
@@ -106,26 +109,6 @@ def written_out(
     types = [jax.ShapeDtypeStruct(x.aval.shape, x.aval.dtype) for x in loaded]
     own = [int(k) for x in jaxpr.invars[fixed:] for k in varying[x].flat]
     return Recurrence(Traced(ahead, types), list(loads.values()), nodes, [*own, *loads], outputs)
-
-
-def _inline(jaxpr: Any, args: Sequence[Any]) -> list[Any]:
-    """Without calls or barriers, and with both branches of a `cond` taken, as under `vmap`."""
-
-    def apply(position: int, equation: Any, following: Any, inputs: list[Any]) -> Sequence[Any]:
-        name, params = equation.primitive.name, equation.params
-        if equation.effects:
-            raise NotScalar(f"its {name} has side effects")
-        if name in CALLS:
-            return _inline(params[CALLS[name]], inputs)
-        if name == "optimization_barrier":
-            return inputs
-        if name == "cond" and not params.get("branches_platforms"):
-            cases = [_inline(branch, inputs[1:]) for branch in params["branches"]]
-            return [lax.select_n(inputs[0], *options) for options in zip(*cases, strict=True)]
-        with equation.ctx.manager:
-            return rules.bind(equation, *inputs)
-
-    return walk(jaxpr, args, apply)
 
 
 def _is_cheap(equation: Any) -> bool:
@@ -157,7 +140,6 @@ class _Graph:
 
     def apply(self, equation: Any, read: Callable[[Any], np.ndarray]) -> list[np.ndarray]:
         name, params, output = equation.primitive.name, equation.params, equation.outvars[0].aval
-        same_types = all(x.aval.dtype == output.dtype for x in equation.invars)
         if name in _MOVES:
             moved = _MOVES[name](*map(read, equation.invars), output=output.shape, **params)
             return list(moved) if equation.primitive.multiple_results else [np.asarray(moved)]
@@ -165,14 +147,17 @@ class _Graph:
             key = equation.primitive, tuple(params.items())
             inputs = map(read, equation.invars)
             return [self._each(key, lambda *x: rules.bind(equation, *x)[0], *inputs)]
-        if name in REDUCTIONS and equation.invars[0].aval.size:
-            terms = np.moveaxis(
-                read(equation.invars[0]), params["axes"], range(len(params["axes"]))
-            )
-            return [self._combined(REDUCTIONS[name], terms.reshape(-1, *output.shape))]
-        if name == "dot_general" and same_types and all(x.aval.size for x in equation.invars):
-            left, right = map(read, equation.invars)
-            return [self._product(left, right, params["dimension_numbers"]).reshape(output.shape)]
+        if all(x.aval.size for x in equation.invars) and name in (
+            *REDUCTIONS,
+            "dot_general",
+            "cumsum",
+        ):
+            # XLA sums 16-bit floats in 32 bits.
+            is_narrow = jnp.issubdtype(output.dtype, jnp.floating) and output.dtype.itemsize < 4
+            wide = np.dtype(np.float32) if is_narrow else output.dtype
+            inputs = [self._cast(read(x), x.aval.dtype, wide) for x in equation.invars]
+            total = self._summed(name, params, *inputs).reshape(output.shape)
+            return [self._cast(total, wide, output.dtype)]
         raise NotScalar(f"it uses {name}")
 
     def needed_for(self, outputs: list[int]) -> dict[int, Node]:
@@ -194,6 +179,23 @@ class _Graph:
         together = np.broadcast(*arrays)
         numbers = [self._add((key, inputs), Node(function, inputs)) for inputs in together]
         return np.array(numbers, int).reshape(together.shape)
+
+    def _cast(self, numbers: np.ndarray, dtype: Any, wanted: Any) -> np.ndarray:
+        if dtype == wanted:
+            return numbers
+        return self._each(wanted.name, lambda x: lax.convert_element_type(x, wanted), numbers)
+
+    def _summed(self, name: str, params: dict[str, Any], *inputs: np.ndarray) -> np.ndarray:
+        if name == "dot_general":
+            return self._product(inputs[0], inputs[1], params["dimension_numbers"])
+        if name == "cumsum":
+            order = slice(None, None, -1 if params["reverse"] else 1)
+            terms = np.moveaxis(inputs[0], params["axis"], 0)[order]
+            sums = itertools.accumulate(terms, functools.partial(self._each, lax.add, lax.add))
+            return np.moveaxis(np.array(list(sums))[order], 0, params["axis"])
+        axes = params["axes"]
+        terms = np.moveaxis(inputs[0], axes, range(len(axes)))
+        return self._combined(REDUCTIONS[name], terms.reshape(-1, *terms.shape[len(axes) :]))
 
     def _combined(self, combine: Callable[..., Any], terms: np.ndarray) -> np.ndarray:
         """Over the first axis, in four chains that need not wait for each other."""
@@ -242,6 +244,7 @@ _MOVES: dict[str, Callable[..., Any]] = {
     "split": lambda x, *, sizes, axis, **_: np.split(x, np.cumsum(sizes)[:-1], axis),
     "squeeze": lambda x, *, output, **_: x.reshape(output),
     "stack": lambda *xs, axis, **_: np.stack(xs, axis),
+    "tile": lambda x, *, reps, **_: np.tile(x, reps),
     "transpose": lambda x, *, permutation, **_: x.transpose(permutation),
     "unstack": lambda x, *, axis, **_: map(np.asarray, np.unstack(x, axis=axis)),
 }

@@ -25,7 +25,9 @@ BATCHED_ELEMENTS = 2**24
 """Step by step, an array this large takes far longer than its launch."""
 
 # Turns: the steps between two looks at whether to go on. Each checkpoint wastes the end of one.
-FUSED_TURN, LONG_TURN, SHORT_TURN = 1024, 256, 16
+FUSED_TURN, TURN = 1024, 256
+FUSED_WASTE = 16
+"""A fused step is so cheap that a turn may span this many checkpoints' worth of them."""
 TURN_WORK = 2**33
 """A turn needs no more operations than these to hide the host's look."""
 BATCHED_UNROLL = 4
