@@ -30,14 +30,17 @@ class _Shape:
 
     def __init__(self, values: np.ndarray) -> None:
         self.count, gaps = len(values), values.astype(float)
-        self.centre = float(gaps @ np.full(self.count, 1 / self.count))  # a sum could overflow
+        with np.errstate(over="ignore", invalid="ignore"):
+            self.centre = float(gaps.mean())
+        if not math.isfinite(self.centre):  # the sum overflowed
+            self.centre = float((gaps / self.count).sum())
         gaps -= self.centre
         self.scale = max(gaps.max(), -gaps.min())
         gaps /= self.scale
         squares = gaps * gaps
         self.second, self.third, self._gaps = squares.sum(), squares @ gaps, gaps
         # Few runs lie this far out, so sorting them is quick.
-        self._outer = gaps[squares > 2 * self.second / self.count]
+        self._outer = gaps.compress(squares > 4 * self.second / self.count)
         self.excess = np.abs(gaps, out=squares).sum() / 2
 
     @property

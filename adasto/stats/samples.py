@@ -64,7 +64,9 @@ class Sample(NamedTuple):
 
     def rows(self) -> Iterator[Row]:
         for index in np.ndindex(self.values.shape[:-1]):
-            yield Row.of(self.values[index], [term[index] for term in self.terms])
+            yield Row.of(
+                np.ascontiguousarray(self.values[index]), [term[index] for term in self.terms]
+            )
 
     def estimate(
         self,
@@ -197,9 +199,9 @@ def _from_xarray(array: Any, worst: Worst, frozen: bool, ever: bool) -> Sample:
     if {"status", "ended_at"} <= set(array.coords):
         status, ended_at = array["status"].variable, array["ended_at"].variable
         step = array["step"].variable if "step" in array.coords else None
-        _require_live(status, ended_at, step, frozen)
-        failed = (status == Status.DIVERGED) & (ever or step is None or ended_at <= step)
-        if failed.any():
+        if status.values.any():  # not all COMPLETED
+            _require_live(status, ended_at, step, frozen)
+            failed = (status == Status.DIVERGED) & (ever or step is None or ended_at <= step)
             diverged = failed.set_dims(dict(array.sizes)).transpose(*array.dims).values
     elif ENDED_EARLY in array["run"].attrs:
         raise ValueError(
