@@ -17,7 +17,7 @@ def populations():
     return {law.name: law for law in (*laws.synthetic(), *laws.real(0.1))}
 
 
-def faults(statistic, law, repeats=150, sizes=(8, 100, 1000)):
+def faults(statistic, law, repeats=150, sizes=(8, 200, 1000)):
     check = functools.partial(statistic, populations()[law])
     return list(table.faults(table.measure(law, check, repeats, sizes)))
 
@@ -45,7 +45,7 @@ def test_the_calibration_finds_students_interval_out():
         estimate = functools.partial(stats.mean, law.draw(rng, studies, runs), method="student")
         return checks._judged(estimate, law.mean)
 
-    assert {"misses at 8 runs", "false passes at 100 runs"} <= set(faults(student, "well"))
+    assert {"misses at 8 runs", "false passes at 200 runs"} <= set(faults(student, "well"))
 
 
 @given(st.integers(1, 40), st.floats(0.01, 0.99), st.sampled_from([0.8, 0.95, 0.998]))

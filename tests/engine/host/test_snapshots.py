@@ -93,6 +93,17 @@ def test_a_sweep_with_static_axes_and_diverging_cells(path, interruptions):
 
 
 @pytest.mark.slow
+def test_a_cell_keeps_its_noise_though_the_first_has_diverged_at_once(path, interruptions):
+    def run(**options):
+        def build(rate):
+            return noisy_bowl(), optax.sgd(rate)
+
+        return adasto.sweep(build, {"rate": [1e20, 0.1]}, steps=4000, runs=1000, **options)
+
+    assert_same_result(interruptions(lambda: run(execution=Execution(snapshot=path))), run())
+
+
+@pytest.mark.slow
 def test_splitting(path, interruptions):
     def run(**options):
         return adasto.tail_probability(**linear_escape(), steps=400, runs=5000, **options)
