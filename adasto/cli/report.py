@@ -40,7 +40,7 @@ class Report:
         self.add(text or result, **names, **facts)
 
     def destinations(self, ends: Any, radius: float | None) -> None:
-        near = f"{radius:g}" if radius else "a third of the way to the next known point"
+        near = f"{radius:g}" if radius else "a third of the way to the next point, or 0.25"
         names = ends.coords["destination"]
         lines = [f"  {name}: {ends.text((k,))}" for k, name in enumerate(names) if ends.value[k]]
         self.add("\n".join([f"Where the runs ended (within {near})", *lines]), destinations=ends)

@@ -173,6 +173,7 @@ def from_metric(
     at, diverged = result.checkpoints[chosen], False
     _require_live(result.status, result.ended_at, at.max(), frozen)
     values = _numbers(np.swapaxes(values, -1, -2)[..., chosen, :])
+    values = np.ascontiguousarray(values) if not steps else values  # it is read several times
     if (result.status == Status.DIVERGED).any():
         by = np.full_like(result.checkpoints, result.steps) if ever else result.checkpoints
         diverged = np.swapaxes(diverged_by(result.status, result.ended_at, by), -1, -2)

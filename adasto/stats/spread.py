@@ -62,7 +62,8 @@ def tail_index(
             return [Interval(math.nan, 0, note=means.survivors_note(index))]
         if top is None and count < _FEWEST_EXTREMES:
             return [Interval(index, 0, note="too few runs: 166 would do")]
-        size = count / max(1, dispersion)
+        # So few runs tend to understate the dispersion, so two of its standard errors are added.
+        size = count / max(1, dispersion + 4 / count**0.5)
         low, high = scipy.special.gammaincinv(size, miss), scipy.special.gammainccinv(size, miss)
         note = "the tail is no power law" * bool(abs(math.log(dispersion or 1)) > 6 / count**0.5)
         return [Interval(index, index * low / size, index * high / size, note)]

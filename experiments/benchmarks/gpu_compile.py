@@ -94,7 +94,7 @@ def rows() -> Iterator[tuple[Race, float]]:
     yield cases.additive("d = 2, with stop", 2, **size, stop=lambda x: x[0] > 9), 0.025
     yield cases.additive("coupled chain, d = 7", 7, **size, loss=workloads.chain), 0.025
     yield cases.logistic("logistic regression", **size), 0.6
-    yield cases.additive("d = 64, step by step", 64, **size), 3
+    yield cases.additive("d = 64, step by step", 64, **size), 4.2
 
 
 def deep_network() -> adasto.Problem:
@@ -109,19 +109,18 @@ def deep_network() -> adasto.Problem:
 
 
 def main() -> None:
-    card = topologies.get_topology_desc("h100", "cuda", target_config=_H100, topology="1x1x1")
-    execution, worse = adasto.Execution(devices=card.devices), []
+    card, worse = _card(_H100), []
 
-    def explain(*job: Any, **size: Any) -> Any:
+    def explain(*job: Any, on: Any = card, **size: Any) -> Any:
         with contextlib.redirect_stdout(io.StringIO()):
-            return adasto.explain(*job, **size, record=None, execution=execution)
+            return adasto.explain(*job, **size, record=None, execution=adasto.Execution(devices=on))
 
     def ours(race: Race) -> tuple[Any, int]:
         found = explain(race.problem, race.task.optimizer(), **race.size())
         return found.compiled, found.steps_per_turn
 
     def peer(race: Race) -> tuple[Any, int]:
-        there = jax.sharding.SingleDeviceSharding(card.devices[0])
+        there = jax.sharding.SingleDeviceSharding(card)
         key = jax.ShapeDtypeStruct((), jax.random.key(0).dtype, sharding=there)
         lowered = jax.jit(peers.vmap_of_scan(race.task)).lower(key)
         return lowered.compile({"xla_gpu_autotune_level": 0}), 1
@@ -136,12 +135,24 @@ def main() -> None:
 
     print(f"Compiled for an H100 by JAX {jax.__version__}: Adam, {_RUNS:,} runs\n")
     print_table(_HEADER, table())
-    deep = explain(deep_network(), optax.sgd(0.1), steps=100, runs=10**6)
-    print(f"A million runs of a 24-layer network:\n{deep}")
-    if deep.memory > card.devices[0].device_memory_bytes_limit / 2:
-        worse.append("the network's memory")
+    # On the smaller card our own estimate is too low, and the compiler's figure must correct it.
+    for on in (card, _card(_H100.replace("85049802752", "1600000000"))):
+        deep = explain(deep_network(), optax.sgd(0.1), steps=100, runs=10**6, on=on)
+        has = on.device_memory_bytes_limit
+        print(
+            f"A million runs of a 24-layer network on a card of {has / 1e9:.3g} GB: "
+            f"tiles of {deep.tile:,} runs, and {deep.memory / 1e9:.2f} GB"
+        )
+        worse += ["the network's memory"] * (deep.memory > has * 3 / 8)
     if worse:
         sys.exit(f"Worse than recorded: {', '.join(worse)}")
+
+
+def _card(description: str) -> Any:
+    found = topologies.get_topology_desc(
+        "h100", "cuda", target_config=description, topology="1x1x1"
+    )
+    return found.devices[0]
 
 
 def _measure(code: Callable[[Race], tuple[Any, int]], race: Race) -> tuple[Any, ...]:

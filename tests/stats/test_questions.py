@@ -78,7 +78,8 @@ def test_against_scipy():
     assert stats.interquartile_mean(values).value == pytest.approx(np.sort(values)[250:750].mean())
     for law, index in ((scipy.stats.pareto(1.5), 1.5), (scipy.stats.t(3), 3)):
         found = stats.tail_index(law.rvs((300, 10_000), random_state=0))
-        assert 0.9 < np.mean((found.low < index) & (index < found.high)) < 0.99
+        assert np.mean((found.low < index) & (index < found.high)) > 0.93
+        assert np.median(found.high / found.low) < 1.9
 
 
 def test_covariance():
