@@ -80,7 +80,7 @@ def run(size: Size) -> Findings:
             _row("control: annealed, mistuned", f"{rates[0]:.2g}", untuned, found["annealed"])
         )
         means = [row[3] for row in rows[:-1]]
-        errors = [x.high - x.value for x in means]
+        errors = np.transpose([(x.value - x.low, x.high - x.value) for x in means])
         ax.errorbar([x.value for x in means], list(found), xerr=errors, fmt="o", capsize=4)
         ax.axvline(means[0].value, color="0.7", linewidth=0.8)
         ax.set(title=title, xlabel="mean test loss", ylim=(len(found) - 0.5, -0.5))

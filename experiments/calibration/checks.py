@@ -84,7 +84,8 @@ def mean_within_bounds(law: Law, rng: np.random.Generator, studies: int, runs: i
 def band(law: Law, rng: np.random.Generator, studies: int, runs: int) -> Trial:
     """Four checkpoints that are independent, which is the worst case."""
     found = [stats.mean(x, simultaneous=True) for x in law.draw(rng, studies, 4, runs)]
-    low, high = np.array([[x.low, x.high] for x in found]).swapaxes(0, 1)
+    ends: Any = np.array([[x.low, x.high] for x in found])
+    low, high = ends.swapaxes(0, 1)
     bounded = np.isfinite(high - low).all(axis=1) if law.mean < math.inf else None
     return Trial(~((low <= law.mean) & (law.mean <= high)).all(axis=1), bounded)
 
