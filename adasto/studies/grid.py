@@ -70,12 +70,14 @@ def trace_grid(
 
 
 def _about(source: Source, first: dict[str, Any], axes: dict[str, Axis]) -> dict[str, Any]:
-    """Judged from the first cell, and from those that differ from it along one axis."""
+    """Judged from the first cell, its opposite in the floats, and each value of the other axes."""
     others = [
         first | {name: value}
         for name, axis in axes.items()
-        for value in (axis.values[1:][-1:] if axis.of_floats else axis.values[1:])
+        for value in ([] if axis.of_floats else axis.values[1:])
     ]
+    if far := {name: axis.values[-1] for name, axis in axes.items() if axis.of_floats}:
+        others.append(first | far)
     digests, sizes, last = set(), [], None
     for cell in (first, *others):
         if (problem := source.built(cell)[0]) is not last:
