@@ -68,6 +68,7 @@ def test_escape_with_no_noise_and_with_a_users_own_code(command, tmp_path):
     assert shown["median_step"]["value"] == own["escape_time"]["50%"]["value"]
 
 
+@pytest.mark.slow
 def test_converge_agrees_with_the_library(command):
     found = command(
         "converge -p quadratic,dim=3 -o sgd,learning_rate=0.1 --delta 0.2 --save c.nc "

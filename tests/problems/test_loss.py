@@ -115,12 +115,14 @@ def test_the_objective_of_a_loss_that_couples_examples_is_its_mean_over_training
     assert first_loss(lambda w, x: w * x.sum(), 4, rows) == pytest.approx(2, rel=1e-5)
 
 
+@pytest.mark.slow
 def test_a_loss_that_needs_its_own_batch_size_and_one_whose_coupling_the_start_hides():
     assert first_loss(lambda w, x: w * x.reshape(2, 2).mean(), 4) == pytest.approx(0.5)
     problem = Problem.from_data(lambda w, x: w * x.var(), 0.0, ROWS, 2)
     assert problem.objective(1.0) == pytest.approx(0.25 / 2, abs=0.01)
 
 
+@pytest.mark.slow
 def test_a_scheduled_batch_of_such_a_loss_is_taken_whole():
     def run(batch_size, steps=6):
         problem = Problem.from_data(lambda w, x: -w * x.var(), 0.0, np.arange(9.0), batch_size)

@@ -86,6 +86,7 @@ def test_a_metric_of_unknown_direction_allows_both():
     assert stats.best(rates(), "near", maximize=True).cell == {"rate": 0.01}
 
 
+@pytest.mark.slow
 def test_diverging_after_the_last_checkpoint_fails_assertions():
     optimizer = optax.sgd(lambda count: jax.numpy.where(count < 100, 1 / (1 + count), 1e30))
     result = simulate(

@@ -128,6 +128,7 @@ def test_holm_finds_what_bonferroni_cannot():
     assert ranking.differences.sel(pair="a − b").high > 0
 
 
+@pytest.mark.slow
 def test_compare_says_what_it_compares(tmp_path):
     data = RNG().normal(size=(50, 2))
 

@@ -56,6 +56,7 @@ def test_static_axes_with_different_shapes_survive_saving(tmp_path):
         result.cell(rate=0.3)
 
 
+@pytest.mark.slow
 def test_stop_sees_the_cell_and_a_batch_may_be_swept():
     def build(size, level):
         return Problem.from_data(

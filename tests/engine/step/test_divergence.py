@@ -46,6 +46,7 @@ def test_a_bad_gradient_ends_its_run_alone_at_the_exact_step(cliff, stop):
     assert f"{np.sum(result.status == Status.DIVERGED)} (" in repr(result).split("diverged")[1]
 
 
+@pytest.mark.slow
 def test_divergence_between_checkpoints_and_of_the_loss_alone():
     doubling = simulate(Problem(bowl, 1.0), optax.sgd(3.0), steps=1000, runs=2, record=None)
     assert (doubling.status == Status.DIVERGED).all()

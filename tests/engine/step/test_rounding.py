@@ -112,6 +112,7 @@ def held(loss, start, stop=lambda state: jnp.any(jnp.abs(state.params - 100) > 1
     return set(result.status)
 
 
+@pytest.mark.slow
 def test_only_an_unstable_point_leaves_a_held_run_unresolved():
     def quadratic(hessian):
         return lambda x: (x - 100) @ np.array(hessian, "f") @ (x - 100) / 2
@@ -157,6 +158,7 @@ def relu_network():
     ],
     ids=["dead units", "float64", "a rate that has decayed"],
 )
+@pytest.mark.slow
 def test_ordinary_training_is_completed(optimizer, x64):
     with jax.enable_x64(x64):
         options = {"record": None, "stop": lambda state: state.params["w2"][0] > 99}
@@ -223,6 +225,7 @@ def test_splitting_allows_for_underflow_too():
     assert found.unresolved > 0
 
 
+@pytest.mark.slow
 def test_a_saddle_that_rounding_inside_the_loss_hides():
     def statuses(loss, steps):
         problem, stop = Problem(loss, 0.0, noise.gaussian(1e-9)), lambda s: abs(s.params) > 1
