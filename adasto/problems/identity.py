@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend import core
 
-from adasto.arguments import is_key
+from adasto.arguments import is_key, is_traced
 from adasto.jaxprs.digests import digest
 from adasto.jaxprs.traced import trace
 from adasto.problems.inputs import working_dtype
@@ -61,9 +61,8 @@ def _tokens(jaxpr: core.Jaxpr) -> Iterator[Any]:
 
 
 def _entries(constant: Any) -> Any:
-    if not isinstance(constant, np.ndarray | np.generic | jax.Array | int | float) or is_key(
-        constant
-    ):
+    is_array = isinstance(constant, np.ndarray | np.generic | jax.Array | int | float)
+    if not is_array or is_key(constant) or is_traced(constant):  # a solver's loop may hold a tracer
         return ""
     array = np.asarray(constant)
     # Multiples of the golden ratio keep to no column of a table, as a fixed stride could.

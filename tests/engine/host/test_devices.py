@@ -70,7 +70,10 @@ def lowered(problem, optimizer, stop, platform):
     )
     mesh = jax.sharding.Mesh(hardware.devices, "run")
     for function, args, _ in compiled.jitted(TunedFunctions(program, plan), mesh):
-        yield jax.export.export(function, platforms=[platform])(*args).mlir_module()
+        # That check is about storing the module for later versions, which we do not do.
+        allowed = [jax.export.DisabledSafetyCheck.custom_call("LayoutConstraint")]
+        exported = jax.export.export(function, platforms=[platform], disabled_checks=allowed)
+        yield exported(*args).mlir_module()
 
 
 @pytest.mark.parametrize("name", STUDIES)
