@@ -194,7 +194,7 @@ def order_statistics(values: np.ndarray, levels: list[float], miss: float) -> li
     padded.partition(np.unique(ranks))
 
     def note(q: float, low: int, high: int) -> str:
-        needed = math.ceil(math.log(miss) / math.log(max(q, 1 - q)))
+        needed = means.runs_to_meet(min(q, 1 - q), miss)
         return f"too few runs: {needed:,} would do" if low == 0 or high > count else ""
 
     pairs = zip(levels, ranks, strict=True)

@@ -81,11 +81,11 @@ def skew_aware(
         return Interval(float(values[0]) if count else math.nan, note=_too_few(miss, False))
     if _is_constant(values):
         centre = float(values[0] + (values.astype(float) - values[0]).mean())
-        if count < max(_needed(miss), RUNS_IF_SKEWED):
+        if count < max(runs_to_meet(_RARE, miss), RUNS_IF_SKEWED):
             return Interval(centre, note=f"all runs agree, but {_too_few(miss, True)}")
         return Interval(centre, float(values.min()), float(values.max()))
     shape = _Shape(values)
-    if count < _needed(miss):
+    if count < runs_to_meet(_RARE, miss):
         return Interval(
             shape.centre, note=_too_few(miss, shape.is_skewed(1) or shape.is_skewed(-1))
         )
@@ -232,13 +232,14 @@ def _least_mean(values: np.ndarray, miss: float) -> float:
     return math.exp(scipy.optimize.brentq(excess, floor, math.log(last), xtol=1e-12))  # pyright: ignore
 
 
-def _needed(miss: float) -> int:
-    """The runs that all avoid a rare outcome with probability at most `miss`."""
-    return math.ceil(math.log(miss) / math.log1p(-_RARE))
+def runs_to_meet(chance: float, miss: float) -> int:
+    """The runs that all avoid an outcome of this chance with probability at most `miss`."""
+    return math.ceil(math.log(miss) / math.log1p(-chance))
 
 
 def _too_few(miss: float, skewed: bool) -> str:
-    plain, more = _needed(miss), max(_needed(miss), RUNS_IF_SKEWED)
+    plain = runs_to_meet(_RARE, miss)
+    more = max(plain, RUNS_IF_SKEWED)
     if skewed:
         return f"too few runs to rule out a rare extreme: {more:,} would do"
     return f"too few runs: {plain:,} would do, or {more:,} if the values are skewed"

@@ -12,7 +12,7 @@ from adasto.results.labels import cell_label
 from adasto.results.result import Result
 from adasto.results.status import Status
 from adasto.stats.estimate import Estimate
-from adasto.stats.means import RUNS_IF_SKEWED
+from adasto.stats.means import RUNS_IF_SKEWED, runs_to_meet
 
 _BAD_SEEDS = 0.01
 
@@ -48,7 +48,7 @@ class Claim:
 
     def if_ample(self, estimate: Estimate) -> Estimate:
         """A mean without its bounds, unless one bad seed in a hundred would have shown."""
-        needed = math.ceil(math.log(self.error_rate) / math.log1p(-_BAD_SEEDS))
+        needed = runs_to_meet(_BAD_SEEDS, self.error_rate)
         if estimate.runs >= needed:
             return estimate
         advice = f"too few runs: {max(needed, RUNS_IF_SKEWED):,} would do"
@@ -98,7 +98,7 @@ class Claim:
                     _replay_hint(result, cell, values.astype(float) * (1 if too_high else -1))
                 )
             elif 0 < (allowed := self.high if too_high else 1 - self.low) < 1:
-                needed = math.ceil(math.log(self.error_rate) / math.log1p(-allowed))
+                needed = runs_to_meet(allowed, self.error_rate)
                 lines.append(f"No run speaks against it. Showing it takes {needed:,} such runs.")
         raise AssertionError("\n".join(lines))
 
