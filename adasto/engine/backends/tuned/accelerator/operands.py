@@ -1,6 +1,6 @@
 """The rows of an array as operands of a fused kernel.
 
-The time that XLA takes to fuse grows with the cube of their number, so many float32 rows enter as
+The time that XLA takes to fuse grows much faster than their number, so many float32 rows enter as
 half as many complex ones.
 """
 
